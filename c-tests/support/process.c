@@ -1,0 +1,46 @@
+#include "process.h"
+
+#include "check.h"
+
+#include <dirent.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+void pause_for(double seconds) { usleep((useconds_t)(seconds * 1e6)); }
+
+int exit_status(int wait_status) {
+  return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
+}
+
+static size_t count_entries(const char *path) {
+  DIR *folder = opendir(path);
+  CHECK(folder);
+  size_t count = 0;
+  for (struct dirent *entry; (entry = readdir(folder));) count += entry->d_name[0] != '.';
+  closedir(folder);
+  return count;
+}
+
+size_t thread_count(void) { return count_entries("/proc/self/task"); }
+size_t descriptor_count(void) { return count_entries("/proc/self/fd"); }
+
+static size_t memory_column(size_t column) {
+  FILE *file = fopen("/proc/self/statm", "re");
+  CHECK(file);
+  size_t pages[2];
+  int fields = fscanf(file, "%zu %zu", &pages[0], &pages[1]);
+  fclose(file);
+  CHECK_EQ(fields, 2);
+  return pages[column] * sysconf(_SC_PAGESIZE);
+}
+
+size_t mapped_bytes(void) { return memory_column(0); }
+size_t resident_bytes(void) { return memory_column(1); }

@@ -1,0 +1,15 @@
+/* The clock, and what this process holds. */
+#ifndef TEST_PROCESS_H
+#define TEST_PROCESS_H
+#include <stddef.h>
+
+double now(void);
+void pause_for(double seconds);
+/* From waitpid's status: the exit status, or 128 plus the signal. */
+int exit_status(int wait_status);
+
+size_t thread_count(void);
+size_t descriptor_count(void);
+size_t resident_bytes(void);
+size_t mapped_bytes(void);
+#endif
