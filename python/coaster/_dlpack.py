@@ -1,0 +1,118 @@
+"""DLPack's rules for devices and streams, on handles. Tensor and from_dlpack build on them."""
+
+from enum import IntEnum
+from functools import cache
+from typing import Any, Protocol
+
+from . import _core
+from ._backend import Backend, Device, devices, get_backend
+from ._constants import Access, Framework
+from ._stream import Stream, known_stream
+
+_VERSION = (1, 3)
+
+# The values that the array API gives a meaning when they are passed as a CUDA stream.
+_NO_SYNCHRONIZATION = -1
+_LEGACY_STREAM = 1
+_PER_THREAD_STREAM = 2
+
+
+class SupportsDLPack(Protocol):
+    def __dlpack__(self) -> object: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+class DLDeviceType(IntEnum):
+    CPU = 1
+    CUDA = 2
+    CUDA_HOST = 3
+    OPENCL = 4
+
+
+_DEVICE_TYPES = {
+    Framework.NATIVE: DLDeviceType.CPU,
+    Framework.CUDA: DLDeviceType.CUDA,
+    Framework.OPENCL: DLDeviceType.OPENCL,
+}
+
+
+def device_of(backend: Backend) -> tuple[DLDeviceType, int]:
+    return (_DEVICE_TYPES[backend.framework], backend.device.ordinal)
+
+
+@cache
+def _cuda_device(ordinal: int) -> Device:
+    for device in devices(Framework.CUDA):
+        if device.ordinal == ordinal:
+            return device
+    raise BufferError(f"there is no CUDA device {ordinal}")
+
+
+def backend_for(dl_device: tuple[int, int], preferred: Backend | None) -> Backend:
+    """The backend that holds a DLPack device's memory: `preferred` if it can, else the shared one."""
+    device_type, ordinal = dl_device
+    if device_type in (DLDeviceType.CPU, DLDeviceType.CUDA_HOST):
+        is_native = preferred is not None and preferred.framework is Framework.NATIVE
+        return preferred if preferred and is_native else get_backend(Framework.NATIVE)
+    if preferred and device_of(preferred) == (device_type, ordinal):
+        return preferred
+    if device_type == DLDeviceType.CUDA:
+        return get_backend(_cuda_device(ordinal))
+    if device_type == DLDeviceType.OPENCL:
+        raise BufferError(f"OpenCL device {ordinal} does not say which platform it is on: pass its backend")
+    raise BufferError(f"DLPack device type {int(device_type)} is not the CPU, CUDA or OpenCL")
+
+
+def _consumer_stream(backend: Backend, stream: Stream | int | None) -> tuple[_core.Handle | None, int]:
+    """The stream to export on. If it cannot be kept, also the context to drain when the export ends."""
+    if isinstance(stream, Stream):
+        return stream._handle, 0
+    if stream is not None and not isinstance(stream, int):
+        raise TypeError(f"stream must be an int, a coaster.Stream or None, not {type(stream).__name__}")
+    if backend.framework is not Framework.CUDA:
+        if stream not in (None, _NO_SYNCHRONIZATION):
+            raise ValueError(f"a tensor on {backend.framework} takes no stream number, but got {stream}")
+        return _core.BLOCKING, 0
+    if stream is None or stream == _LEGACY_STREAM:
+        return backend._legacy_stream, 0
+    if stream == _NO_SYNCHRONIZATION:
+        return _core.stream_new(backend._handle), backend.raw
+    if stream == _PER_THREAD_STREAM:
+        return _core.BLOCKING, backend.raw
+    if stream <= 0:
+        raise ValueError(f"{stream} is not a CUDA stream; the legacy default stream is 1")
+    if known := known_stream(stream):
+        return known, 0
+    # The consumer may destroy its stream before it drops the array, so it is borrowed for this call alone.
+    return _core.stream_from_raw(backend._handle, stream, None), backend.raw
+
+
+def export_capsule(
+    tensor: _core.Handle | None,
+    backend: Backend,
+    access: Access,
+    stream: Stream | int | None,
+    max_version: tuple[int, int] | None,
+    copied: bool,
+) -> object:
+    versioned = max_version is not None and max_version[0] >= 1
+    if access is Access.READ and not versioned:
+        raise BufferError("a read-only tensor needs DLPack 1.0 or later, which the consumer did not ask for")
+    queue, context_to_drain = _consumer_stream(backend, stream)
+    return _core.tensor_export(tensor, backend._handle, access, queue, context_to_drain, versioned, copied)
+
+
+def import_tensor(producer: Any, backend: Backend, stream: Stream | None) -> tuple[_core.Handle, bool]:
+    """Takes the producer's memory, which is on `backend`, in place. Also says whether it is read-only."""
+    queue: _core.Handle | None = _core.BLOCKING
+    options = {}
+    if backend.framework is Framework.CUDA:
+        queue = backend._legacy_stream if stream is None else stream._handle
+        options["stream"] = (stream and stream.__cuda_stream__()[1]) or _LEGACY_STREAM
+    elif backend.framework is Framework.OPENCL and stream:
+        queue = stream._handle
+    try:
+        capsule = producer.__dlpack__(max_version=_VERSION, **options)
+    except TypeError:
+        capsule = producer.__dlpack__(**options)
+    return _core.tensor_import(capsule, backend._handle, queue)

@@ -1,0 +1,66 @@
+"""Whole arrays to and from other libraries."""
+
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _dlpack
+from ._backend import BackendLike, get_backend
+from ._constants import Access, Framework
+from ._errors import Error, Status
+from ._memory import HostData, as_array
+from ._stream import Stream
+from ._tensor import Tensor
+
+
+def upload(data: HostData, backend: BackendLike = Framework.AUTO, stream: Stream | None = None) -> Tensor:
+    """Copies any buffer or NumPy array to a new tensor on `backend`."""
+    array = as_array(data)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    tensor = Tensor(array.shape, array.dtype, backend)
+    with tensor.acquire(access=Access.DISCARD) as target:
+        target.write(array, stream=stream)
+    return tensor
+
+
+def download(source: _dlpack.SupportsDLPack, *, pinned: bool = False) -> NDArray[Any]:
+    """Copies a tensor of Coaster, PyTorch, CuPy or JAX to a new NumPy array, as Tensor.numpy does."""
+    with from_dlpack(source) as tensor:
+        return tensor.numpy(pinned=pinned)
+
+
+def from_dlpack(
+    source: _dlpack.SupportsDLPack,
+    /,
+    *,
+    device: BackendLike | None = None,
+    copy: bool | None = None,
+    stream: Stream | None = None,
+) -> Tensor:
+    """A tensor over another library's array, by the rules of the array API.
+
+    It is a copy if `copy` is true, if `device` is not the array's, or if a host array has gaps. `stream` is
+    where the producer goes on working with the array, if that is not CUDA's legacy default stream.
+    """
+    if not hasattr(source, "__dlpack_device__"):
+        raise TypeError(f"{type(source).__name__} has no __dlpack__ and __dlpack_device__")
+    wanted = None if device is None else get_backend(device)
+    if isinstance(source, Tensor):
+        tensor = source.on(wanted if wanted and wanted.device == source.backend.device else source.backend)
+    else:
+        backend = _dlpack.backend_for(source.__dlpack_device__(), wanted)
+        try:
+            handle, readonly = _dlpack.import_tensor(source, backend, stream)
+        except Error as error:
+            if error.status is not Status.UNSUPPORTED:
+                raise
+            if copy is False or backend.framework is not Framework.NATIVE:
+                raise BufferError(error.message) from error
+            return upload(np.from_dlpack(cast(Any, source)), wanted or backend)
+        tensor = Tensor._own(handle, backend, readonly)
+    moves = wanted is not None and wanted is not tensor.backend
+    if moves and copy is False:
+        raise BufferError(f"the array is on {tensor.backend!r}, so {wanted!r} needs a copy")
+    return tensor.copy(wanted) if copy or moves else tensor

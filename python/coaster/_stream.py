@@ -1,0 +1,85 @@
+"""Streams and events."""
+
+import os
+from typing import Protocol, Self
+from weakref import WeakValueDictionary
+
+from . import _core
+from ._backend import BackendLike, get_backend
+from ._closable import Closable
+from ._constants import Framework
+from ._errors import Error, Status
+
+
+class CudaStream(Protocol):
+    """A stream of PyTorch, CuPy or cuda.core."""
+
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+
+class Event:
+    """The point that a stream's queue has reached when the event is made."""
+
+    def __init__(self, stream: "Stream") -> None:
+        self._handle = _core.event_record(stream._handle)
+
+    @property
+    def done(self) -> bool:
+        return _core.event_is_done(self._handle)
+
+    def synchronize(self) -> None:
+        _core.event_synchronize(self._handle)
+
+    def seconds_since(self, start: "Event") -> float:
+        """Waits for both events."""
+        return _core.event_elapsed(start._handle, self._handle)
+
+
+class Stream(Closable):
+    """A queue of background work. The library inserts every wait that the data needs."""
+
+    def __init__(self, backend: BackendLike = Framework.AUTO) -> None:
+        self.backend = get_backend(backend)
+        self._handle = _core.stream_new(self.backend._handle)
+
+    @classmethod
+    def from_raw(cls, raw: CudaStream | int, backend: BackendLike = Framework.CUDA) -> Self:
+        """Borrows a stream. An object is kept alive; a bare CUstream or cl_command_queue must stay valid."""
+        stream = object.__new__(cls)
+        stream.backend = get_backend(backend)
+        address = raw if isinstance(raw, int) else raw.__cuda_stream__()[1]
+        stream._handle = _core.stream_from_raw(stream.backend._handle, address, raw)
+        _by_address[address] = stream
+        return stream
+
+    @property
+    def raw(self) -> int:
+        """The CUstream or cl_command_queue, valid while this stream is open."""
+        address = _core.stream_raw(self._handle)
+        _by_address[address] = self
+        return address
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        if self.backend.framework is not Framework.CUDA:
+            raise Error(Status.WRONG_BACKEND, f"the stream is {self.backend.framework}, not cuda")
+        return (0, self.raw)
+
+    def record(self) -> Event:
+        return Event(self)
+
+    def synchronize(self) -> None:
+        _core.stream_synchronize(self._handle)
+
+
+# The streams that other libraries may name by address, and that are known to be alive.
+_by_address: WeakValueDictionary[int, Stream] = WeakValueDictionary()
+os.register_at_fork(after_in_child=_by_address.clear)
+
+
+def known_stream(address: int) -> _core.Handle | None:
+    stream = _by_address.get(address)
+    return stream._handle if stream else None
+
+
+def stream_handle(stream: Stream | None) -> _core.Handle | None:
+    return _core.BLOCKING if stream is None else stream._handle

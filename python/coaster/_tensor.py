@@ -1,0 +1,166 @@
+"""Tensors and their loans."""
+
+import math
+import operator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _core, _dlpack
+from ._backend import Backend, BackendLike, get_backend
+from ._closable import Closable
+from ._constants import Access, Framework
+from ._dtypes import DType, to_dtype, to_numpy
+from ._errors import Error, Status
+from ._memory import Memory, Shape, to_shape
+from ._stream import Stream
+
+# From this size malloc may map fresh pages for each array, and their faults cost more than the transfer.
+_POOLED_ARRAY_BYTES = 128 << 10
+
+
+class Loan(Memory):
+    """A tensor's bytes on one backend. The loan ends when it is closed and no array over it is left."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+
+    def array(self, dtype: DTypeLike | None = None, shape: Shape | None = None) -> NDArray[Any]:
+        """The bytes in place as a NumPy array, by default with the tensor's type and shape."""
+        if dtype is not None:
+            return super().array(dtype, shape)
+        return super().array(to_numpy(self.dtype), self.shape if shape is None else shape)
+
+
+class Tensor(Closable):
+    """A dense array, zero at first, that is copied to whichever backend asks for it.
+
+    `backend` is where DLPack consumers get it, and the default of the methods that take one.
+    """
+
+    def __init__(
+        self, shape: Shape, dtype: DType | DTypeLike = DType.FLOAT32, backend: BackendLike = Framework.NATIVE
+    ) -> None:
+        self._set(_core.tensor_new(to_dtype(dtype), to_shape(shape)), get_backend(backend), readonly=False)
+
+    def _set(self, handle: _core.Handle | None, backend: Backend, readonly: bool) -> None:
+        dtype, self.shape, self.nbytes = _core.tensor_info(handle)
+        self.dtype = DType(dtype)
+        self.backend = backend
+        self.readonly = readonly
+        self._handle = handle
+
+    @classmethod
+    def _own(cls, handle: _core.Handle | None, backend: Backend, readonly: bool) -> Self:
+        tensor = object.__new__(cls)
+        tensor._set(handle, backend, readonly)
+        return tensor
+
+    def _backend_or(self, backend: BackendLike | None) -> Backend:
+        return self.backend if backend is None else get_backend(backend)
+
+    def _access_or(self, access: Access | str | None) -> Access:
+        if access is None:
+            return Access.READ if self.readonly else Access.READ_WRITE
+        access = Access.of(access)
+        if self.readonly and access is not Access.READ:
+            raise Error(Status.READ_ONLY, f"the tensor is read-only, so its access cannot be {access}")
+        return access
+
+    def on(self, backend: BackendLike, *, readonly: bool = False) -> Self:
+        """The same tensor with another default backend. Nothing moves until it is used there."""
+        return self._own(self._handle, get_backend(backend), self.readonly or readonly)
+
+    def reshape(self, shape: Shape) -> Self:
+        """The same tensor with another shape. One extent may be -1."""
+        shape = to_shape(shape)
+        if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+            shape = tuple(math.prod(self.shape) // known if extent == -1 else extent for extent in shape)
+        return self._own(_core.tensor_reshape(self._handle, shape), self.backend, self.readonly)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor of rank 0 has no first axis")
+        return self.shape[0]
+
+    def __getitem__(self, index: int | slice) -> Self:
+        """Part of the first axis. It shares this tensor's state, and moves only its own bytes."""
+        if not isinstance(index, slice):
+            row = range(len(self))[operator.index(index)]
+            return self[row : row + 1].reshape(self.shape[1:])
+        begin, end, step = index.indices(len(self))
+        if step != 1:
+            raise Error(Status.UNSUPPORTED, f"a slice of a tensor has step 1, not {step}")
+        return self._own(
+            _core.tensor_slice(self._handle, begin, max(begin, end)), self.backend, self.readonly
+        )
+
+    def acquire(self, backend: BackendLike | None = None, access: Access | str | None = None) -> Loan:
+        """Lends the up-to-date bytes on `backend`, by default with all the access that the tensor allows."""
+        backend = self._backend_or(backend)
+        loan = Loan._own(
+            _core.tensor_acquire(self._handle, backend._handle, self._access_or(access)), backend
+        )
+        loan.dtype, loan.shape = self.dtype, self.shape
+        return loan
+
+    def prefetch(self, backend: BackendLike | None = None) -> None:
+        """Starts copying the tensor to `backend`."""
+        _core.tensor_prefetch(self._handle, self._backend_or(backend)._handle)
+
+    def evict(self, backend: BackendLike | None = None) -> None:
+        """Starts moving the tensor off `backend`."""
+        _core.tensor_evict(self._handle, self._backend_or(backend)._handle)
+
+    def copy(self, backend: BackendLike | None = None) -> "Tensor":
+        """An independent, writable tensor on `backend`."""
+        copy = Tensor(self.shape, self.dtype, self._backend_or(backend))
+        with self.acquire(access=Access.READ) as source, copy.acquire(access=Access.DISCARD) as target:
+            target.copy_from(source)
+        return copy
+
+    def numpy(self, *, pinned: bool = False) -> NDArray[Any]:
+        """A copy as a new array. A large one takes its memory from a pool, and returns it when it dies."""
+        dtype = to_numpy(self.dtype)
+        if pinned or self.nbytes >= _POOLED_ARRAY_BYTES:
+            host = Memory(
+                self.nbytes, self.backend if pinned else Framework.NATIVE, pinned=pinned, zeroed=False
+            )
+            with self.acquire(access=Access.READ) as source:
+                host.copy_from(source)
+            return host.array(dtype, self.shape)
+        array = np.empty(self.shape, dtype)
+        with self.acquire(access=Access.READ) as source:
+            source.read_into(array)
+        return array
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("this conversion copies; numpy.from_dlpack(tensor.on('native')) does not")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[_dlpack.DLDeviceType, int]:
+        return _dlpack.device_of(self.backend)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Stream | int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Lends the tensor on its backend until the consumer drops it, by the rules of the array API."""
+        backend = self.backend if dl_device is None else _dlpack.backend_for(dl_device, self.backend)
+        if dl_device is not None and _dlpack.device_of(backend) != tuple(dl_device):
+            raise BufferError(f"a tensor cannot be exported on DLPack device {dl_device}")
+        if backend is not self.backend and copy is False:
+            raise BufferError(f"the tensor is on {self.backend!r}, so DLPack device {dl_device} needs a copy")
+        copied = bool(copy) or backend is not self.backend
+        tensor = self.copy(backend) if copied else self
+        access = tensor._access_or(None)
+        return _dlpack.export_capsule(tensor._handle, backend, access, stream, max_version, copied)
+
+    def __repr__(self) -> str:
+        return f"<coaster.Tensor {self.dtype} {self.shape} on {self.backend.framework}>"
