@@ -31,3 +31,7 @@ endfunction()
 
 add_fake_cuda(fake_cuda "")
 add_fake_cuda(fake_cuda_incomplete "cuMemAlloc_v2;")
+
+find_library(SYSTEM_OPENCL_LOADER libOpenCL.so.1 REQUIRED)
+add_fake_driver(fake_opencl OpenCL opencl/calls.cpp opencl/ledger.cpp opencl/loader.cpp)
+target_compile_definitions(fake_opencl PRIVATE "SYSTEM_OPENCL_LOADER=\"${SYSTEM_OPENCL_LOADER}\"")
