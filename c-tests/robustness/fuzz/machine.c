@@ -1,0 +1,119 @@
+#include "machine.h"
+
+#include "dlpack_abi.h"
+
+#include <fake_cuda.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MOST_OPERATIONS = 200 };
+static const fake_cuda *fake;
+
+uint8_t take_byte(machine *m) { return m->input < m->input_end ? *m->input++ : 0; }
+
+size_t take_size(machine *m, size_t usual) {
+  static const size_t absurd[] = {SIZE_MAX, SIZE_MAX - 255, SIZE_MAX / 2 + 1, (size_t)1 << 48};
+  uint8_t choice = take_byte(m);
+  if (choice < 64) return MIN(choice, usual);
+  if (choice < 96) return usual;
+  if (choice < 128) return MIN((size_t)1 << (choice - 96) % 22, usual);
+  if (choice < 248) return (usual * take_byte(m) / 255) >> (choice % 12);
+  return choice < 252 ? usual + (choice - 247) : absurd[choice - 252];
+}
+
+co_access take_access(machine *m) {
+  static const co_access modes[] = {CO_READ_WRITE, CO_READ, CO_DISCARD};
+  uint8_t choice = take_byte(m);
+  return choice == 255 ? choice : modes[choice % COUNT(modes)];
+}
+
+co_backend take_backend(machine *m) { return TAKE_SLOT(m->backends)->backend; }
+co_stream take_stream(machine *m) { return *TAKE_SLOT(m->streams); }
+
+bool succeeded(machine *m, const char *call, co_status status) {
+  static int verbose = -1;
+  if (verbose < 0) verbose = getenv("COASTER_FUZZ_VERBOSE") != NULL;
+  if (verbose) printf("%s: %s\n", call, status == CO_OK ? "ok" : co_last_error());
+  note("%s", call);
+  if (status == CO_OK) return true;
+  CHECK(status != CO_ERR_INTERNAL && co_last_error()[0]);
+  bool injected = fake->faults.failed_call() != NULL;
+  CHECK(status != CO_ERR_DEVICE || injected);
+  m->loss_reported |= injected && (status == CO_ERR_DEVICE || status == CO_ERR_OUT_OF_MEMORY);
+  return false;
+}
+
+uint8_t *shadow_of(const shadowed *object, size_t offset, size_t size) {
+  CHECK(object->id && offset <= object->size && size <= object->size - offset);
+  return object->bytes + offset;
+}
+
+void compare(machine *m, const void *actual, const void *expected, size_t size) {
+  if (m->loss_reported) return;
+  CHECK_BYTES(actual, expected, size);
+  m->bytes_compared += size;
+}
+
+void compare_whole(machine *m, const shadowed *mem) {
+  static uint8_t found[LARGEST];
+  if (CALL(co_sync_out(AS_MEM(mem), 0, found, mem->size))) compare(m, found, mem->bytes, mem->size);
+}
+
+static operation *take_operation(machine *m) {
+  uint8_t choice = take_byte(m);
+  operation *const *table = choice & 1 ? transfer_operations : object_operations;
+  size_t count = 1;
+  while (table[count]) count++;
+  return table[choice / 2 % count];
+}
+
+static void open_backends(machine *m) {
+  static const char *const devices[BACKENDS] = {"native", "cuda0", "cuda0", "cuda1"};
+  for (size_t i = 0; i < BACKENDS; i++) {
+    target unlimited = find_target(devices[i]);
+    uint8_t choice = take_byte(m);
+    m->backends[i] = *limited(&unlimited, choice & 1 ? (4 * KIB) << (choice / 2 % 12) : 0);
+    OK(co_backend_free(unlimited.backend));
+    m->kernels[i] = new_kernels(&m->backends[i]);
+  }
+}
+
+static void compare_everything(machine *m) {
+  co_backend host = new_backend((co_backend_config){.framework = CO_NATIVE});
+  for (size_t i = 0; i < SLOTS; i++) compare_whole(m, &m->mems[i]);
+  for (size_t i = 0; i < SLOTS; i++) {
+    co_mem loan;
+    if (!CALL(co_tensor_acquire(AS_TENSOR(&m->tensors[i]), host, CO_READ, &loan))) continue;
+    compare_whole(m, &(shadowed){own_mem(loan).id, m->tensors[i].bytes, m->tensors[i].size});
+  }
+}
+
+static void end_export(void *holder) {
+  DLManagedTensorVersioned *managed = *(DLManagedTensorVersioned **)holder;
+  if (managed) managed->deleter(managed);
+}
+
+static void run_operations(void *argument) {
+  machine *m = argument;
+  open_backends(m);
+  m->exported = new_bytes(sizeof *m->exported, 0);
+  defer(end_export, m->exported);
+  for (int i = 0; i < MOST_OPERATIONS && m->input < m->input_end; i++) take_operation(m)(m);
+  compare_everything(m);
+}
+
+static void run_and_audit(void *argument) {
+  fake = fake_cuda_find();
+  if (!fake) FAIL("put the fake CUDA driver's folder in LD_LIBRARY_PATH");
+  fake->faults.clear();
+  run_scoped(run_operations, argument);
+  if (fake->faults.live_objects()) fake->faults.print_live_objects();
+  CHECK_EQ(fake->faults.live_objects(), 0);
+  CHECK_EQ(fake->faults.violations(), 0);
+}
+
+size_t run_input(const uint8_t *input, size_t size) {
+  machine m = {.input = input, .input_end = input + size};
+  if (run_guarded(run_and_audit, &m) != PASSED) abort();
+  return m.bytes_compared;
+}

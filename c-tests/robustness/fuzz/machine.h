@@ -1,0 +1,55 @@
+/* Reads an input as a sequence of API calls, good and bad, on native and the fake CUDA driver. Plain arrays
+ * shadow every memory and tensor: a call that succeeds must agree with them, and one that fails must leave
+ * them true. */
+#ifndef FUZZ_MACHINE_H
+#define FUZZ_MACHINE_H
+#include "harness.h"
+#include "kernels.h"
+
+enum { SLOTS = 6, BACKENDS = 4, LARGEST = 3 * MIB };
+
+/* A freed handle stays in its slot, to be passed again. */
+typedef struct shadowed {
+  uint64_t id;
+  uint8_t *bytes;
+  size_t size;
+} shadowed;
+
+typedef struct machine {
+  const uint8_t *input, *input_end;
+  target backends[BACKENDS];
+  kernels kernels[BACKENDS];
+  co_stream streams[SLOTS];
+  co_event events[SLOTS];
+  shadowed mems[SLOTS], tensors[SLOTS];
+  struct DLManagedTensorVersioned **exported;
+  bool loss_reported; /* after an injected fault, so the shadows no longer hold */
+  size_t bytes_compared;
+} machine;
+
+typedef void operation(machine *m);
+#define OPERATION(name) static void name(machine *m)
+/* Each ends with a null. */
+extern operation *const object_operations[], *const transfer_operations[];
+
+/* Runs one input, and aborts on a finding. Returns how many bytes it compared. */
+size_t run_input(const uint8_t *input, size_t size);
+
+/* The input gives zeros once it has run out. */
+uint8_t take_byte(machine *m);
+/* Usually up to `usual`, sometimes just past it, sometimes absurd. */
+size_t take_size(machine *m, size_t usual);
+co_access take_access(machine *m);
+co_backend take_backend(machine *m);
+co_stream take_stream(machine *m);
+#define TAKE_SLOT(array) (&(array)[take_byte(m) % COUNT(array)])
+#define AS_MEM(slot) ((co_mem){(slot)->id})
+#define AS_TENSOR(slot) ((co_tensor){(slot)->id})
+
+#define CALL(...) succeeded(m, #__VA_ARGS__, __VA_ARGS__)
+bool succeeded(machine *m, const char *call, co_status status);
+/* The shadow of a range that the library has accepted, which must lie within the object. */
+uint8_t *shadow_of(const shadowed *object, size_t offset, size_t size);
+void compare(machine *m, const void *actual, const void *expected, size_t size);
+void compare_whole(machine *m, const shadowed *mem);
+#endif
