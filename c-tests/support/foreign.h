@@ -18,6 +18,7 @@ typedef int cuCtxGetCurrent_fn(void **context);
 typedef int cuCtxPopCurrent_v2_fn(void **context);
 typedef int cuCtxPushCurrent_v2_fn(void *context);
 typedef int cuDeviceGet_fn(int *device, int ordinal);
+typedef int cuDeviceGetAttribute_fn(int *value, int attribute, int device);
 typedef int cuDevicePrimaryCtxRelease_v2_fn(int device);
 typedef int cuDevicePrimaryCtxRetain_fn(void **context, int device);
 typedef int cuGraphDestroy_fn(void *graph);

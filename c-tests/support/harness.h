@@ -14,8 +14,10 @@ enum { ON_DRIVERS = ON_OPENCL | ON_CUDA, ON_ALL = ON_NATIVE | ON_DRIVERS };
 #define TEST_ON(frameworks, name) DECLARE_TEST(name, EACH_DEVICE, frameworks)
 /* Runs on each ordered pair `t`, `u` of chosen devices, and on each device with two backends. */
 #define TEST_PAIR(name) DECLARE_TEST(name, EACH_PAIR, ON_ALL)
-/* Runs once, with `t` on the native device; chosen_targets() has the others. */
+/* Runs once, with `t` on the native device. */
 #define TEST_ONCE(name) DECLARE_TEST(name, ONCE, ON_ALL)
+/* Likewise, for a test that uses all of chosen_targets() together. */
+#define TEST_TOGETHER(name) DECLARE_TEST(name, ALL_TOGETHER, ON_ALL)
 
 /* The main function of a new process, which run_child() starts. `device` is for find_target(). */
 #define CHILD(name)                                                                                          \
@@ -44,7 +46,7 @@ extern settings options;
 
 static inline size_t scaled(size_t full, size_t light) { return options.light ? light : full; }
 
-typedef enum test_kind { EACH_DEVICE, EACH_PAIR, ONCE } test_kind;
+typedef enum test_kind { EACH_DEVICE, EACH_PAIR, ONCE, ALL_TOGETHER } test_kind;
 typedef struct test {
   const char *name;
   void (*body)(const target *t, const target *u);

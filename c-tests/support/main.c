@@ -18,6 +18,7 @@ static const char usage[] =
     "Runs the tests whose names match a shell PATTERN; ^PATTERN leaves tests out.\n"
     "  --devices LIST  such as native,cuda,opencl:gpu or opencl1; each item must match a device\n"
     "                  (default: $COASTER_TEST_DEVICES, else all)\n"
+    "  --routes        only the tests that use several devices at once\n"
     "  --light         small sizes, for simulators and sanitizers (or set $COASTER_TEST_LIGHT)\n"
     "  --seed N        seed of the randomized tests (default: 1)\n"
     "  --seconds S     run each randomized test this long, not for a fixed number of steps\n"
@@ -74,12 +75,17 @@ static double parse_number(const char *text) {
 }
 
 int main(int argc, char **argv) {
-  static const struct option known[] = {
-      {"devices", required_argument, NULL, 'd'}, {"light", no_argument, NULL, 'l'},
-      {"seed", required_argument, NULL, 's'},    {"seconds", required_argument, NULL, 'S'},
-      {"timeout", required_argument, NULL, 't'}, {"no-fork", no_argument, NULL, 'n'},
-      {"list", no_argument, NULL, 'L'},          {"child", required_argument, NULL, 'c'},
-      {"help", no_argument, NULL, 'h'},          {0}};
+  static const struct option known[] = {{"routes", no_argument, NULL, 'r'},
+                                        {"devices", required_argument, NULL, 'd'},
+                                        {"light", no_argument, NULL, 'l'},
+                                        {"seed", required_argument, NULL, 's'},
+                                        {"seconds", required_argument, NULL, 'S'},
+                                        {"timeout", required_argument, NULL, 't'},
+                                        {"no-fork", no_argument, NULL, 'n'},
+                                        {"list", no_argument, NULL, 'L'},
+                                        {"child", required_argument, NULL, 'c'},
+                                        {"help", no_argument, NULL, 'h'},
+                                        {0}};
   plan chosen = {.devices = getenv("COASTER_TEST_DEVICES")};
   const char *child = NULL;
   double timeout = 120;
@@ -90,6 +96,9 @@ int main(int argc, char **argv) {
     switch (option) {
     case 'd':
       chosen.devices = optarg;
+      break;
+    case 'r':
+      chosen.routes_only = true;
       break;
     case 'l':
       options.light = true;

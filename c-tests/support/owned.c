@@ -124,10 +124,12 @@ int own_fd(int fd) {
   return fd;
 }
 
-temp_file new_temp_file(void) {
+temp_file new_temp_file(void) { return new_temp_file_ending(""); }
+
+temp_file new_temp_file_ending(const char *suffix) {
   const char *folder = getenv("TMPDIR");
-  char *path = new_text("%s/coaster-test-XXXXXX", folder ? folder : P_tmpdir);
-  int fd = own_fd(mkostemp(path, O_CLOEXEC));
+  char *path = new_text("%s/coaster-test-XXXXXX%s", folder ? folder : P_tmpdir, suffix);
+  int fd = own_fd(mkostemps(path, strlen(suffix), O_CLOEXEC));
   defer(remove_path, path);
   return (temp_file){fd, path};
 }

@@ -35,6 +35,7 @@ typedef struct temp_file {
   const char *path;
 } temp_file;
 temp_file new_temp_file(void);
+temp_file new_temp_file_ending(const char *suffix);
 int own_fd(int fd);
 char *read_text(const char *path);
 #endif

@@ -20,11 +20,12 @@ void list_tests(void) {
   for (const test *each = first_test; each; each = each->next) puts(each->name);
 }
 
-static bool is_chosen(const plan *chosen, const char *name) {
+static bool is_chosen(const plan *chosen, const test *candidate) {
+  if (chosen->routes_only && candidate->kind != EACH_PAIR && candidate->kind != ALL_TOGETHER) return false;
   bool any_included = false, included = false;
   for (size_t i = 0; i < chosen->pattern_count; i++) {
     bool excludes = chosen->patterns[i][0] == '^';
-    bool matches = fnmatch(chosen->patterns[i] + excludes, name, 0) == 0;
+    bool matches = fnmatch(chosen->patterns[i] + excludes, candidate->name, 0) == 0;
     if (excludes && matches) return false;
     any_included |= !excludes;
     included |= matches;
@@ -99,7 +100,7 @@ static void check_devices_work(void *unused) {
 static bool run_case(test_case self, size_t *position, progress *shared) {
   if ((*position)++ < shared->cases_started) return true;
   snprintf(shared->running, sizeof shared->running, "%s [%s%s%s]", self.test->name,
-           self.test->kind == ONCE ? "once" : self.first->name, self.second ? " " : "",
+           self.test->kind == ALL_TOGETHER ? "all" : self.first->name, self.second ? " " : "",
            self.second ? self.second->name : "");
   shared->cases_started++;
   double start = now();
@@ -114,7 +115,8 @@ static bool run_case(test_case self, size_t *position, progress *shared) {
 }
 
 static bool run_test(const test *each, const target *native, size_t *position, progress *shared) {
-  if (each->kind == ONCE) return run_case((test_case){each, native, NULL}, position, shared);
+  if (each->kind == ONCE || each->kind == ALL_TOGETHER)
+    return run_case((test_case){each, native, NULL}, position, shared);
   const target *all = chosen_targets();
   size_t count = chosen_target_count(), partners = each->kind == EACH_PAIR ? count : 1;
   for (size_t i = 0; i < count; i++)
@@ -136,8 +138,7 @@ int run_cases(const plan *chosen, progress *shared) {
   target native = find_target("native");
   size_t position = 0;
   for (const test *each = first_test; each; each = each->next)
-    if (is_chosen(chosen, each->name) && !run_test(each, &native, &position, shared))
-      return WORKER_WANTS_RESTART;
+    if (is_chosen(chosen, each) && !run_test(each, &native, &position, shared)) return WORKER_WANTS_RESTART;
   OK(co_backend_free(native.backend));
   return run_guarded(release_everything, NULL) == PASSED ? WORKER_DONE : WORKER_FAILED;
 }

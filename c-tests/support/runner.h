@@ -3,12 +3,14 @@
 #ifndef TEST_RUNNER_H
 #define TEST_RUNNER_H
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 typedef struct plan {
   const char *devices;
   char **patterns;
   size_t pattern_count;
+  bool routes_only;
 } plan;
 
 /* In memory that the supervisor shares with its workers. */

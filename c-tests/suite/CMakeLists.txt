@@ -1,0 +1,70 @@
+add_executable(coaster_suite
+  suite.c json.c model.c export_table.c
+  devices.c memory.c pools.c sync.c copies.c strided.c batches.c files.c streams.c ordering.c raw.c
+  tensors.c eviction.c launches.c programs.c dlpack.c tools.c lifetimes.c exports.c
+  model_memory.c model_tensors.c scale.c)
+add_executable(coaster_stress suite.c stress.c stress_steps.c)
+target_link_libraries(coaster_suite PRIVATE test_main)
+target_link_libraries(coaster_stress PRIVATE test_main)
+
+find_file(POCL_ICD pocl.icd PATHS /etc/OpenCL/vendors)
+find_library(OCLGRIND_ICD oclgrind-rt-icd PATH_SUFFIXES oclgrind)
+
+# Sets `variable` to an environment in which the OpenCL loader lists only the named platforms.
+function(opencl_platforms variable)
+  set(folder "${CMAKE_CURRENT_BINARY_DIR}/vendors/${variable}")
+  file(MAKE_DIRECTORY "${folder}")
+  if(pocl IN_LIST ARGN AND POCL_ICD)
+    file(COPY "${POCL_ICD}" DESTINATION "${folder}")
+  endif()
+  if(oclgrind IN_LIST ARGN AND OCLGRIND_ICD)
+    file(WRITE "${folder}/oclgrind.icd" "${OCLGRIND_ICD}\n")
+  endif()
+  set(${variable} "OCL_ICD_VENDORS=${folder}" PARENT_SCOPE)
+endfunction()
+
+opencl_platforms(no_opencl)
+opencl_platforms(pocl pocl)
+opencl_platforms(oclgrind oclgrind)
+opencl_platforms(both_platforms pocl oclgrind)
+
+# Registers `program` as the test `name`. DRIVERS are stand-ins from fake/. The test shows as disabled if a
+# variable in NEEDS is unset.
+function(add_run name program)
+  cmake_parse_arguments(PARSE_ARGV 2 RUN "" "" "ARGS;ENVIRONMENT;DRIVERS;NEEDS")
+  set(log "${CMAKE_CURRENT_BINARY_DIR}/${name}.oclgrind.log")
+  add_test(NAME ${name}
+           COMMAND sh "${CMAKE_CURRENT_SOURCE_DIR}/fail_on_log.sh" "${log}" $<TARGET_FILE:${program}> ${RUN_ARGS})
+  list(TRANSFORM RUN_DRIVERS REPLACE ".+" "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:\\0>")
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1200
+    ENVIRONMENT "OCLGRIND_LOG=${log};${RUN_ENVIRONMENT}" ENVIRONMENT_MODIFICATION "${RUN_DRIVERS}")
+  foreach(need IN LISTS RUN_NEEDS)
+    if(NOT ${need})
+      set_tests_properties(${name} PROPERTIES DISABLED TRUE)
+    endif()
+  endforeach()
+endfunction()
+
+set(two_devices "POCL_DEVICES=pthread pthread")
+set(discrete FAKE_OPENCL=discrete)
+# These take seconds and gigabytes, and depend on no driver or on no route.
+set(once_is_enough ^ten_million_* ^large_buffers_*)
+
+add_run(suite.native coaster_suite ARGS --devices native ENVIRONMENT ${no_opencl})
+add_run(suite.pocl coaster_suite ARGS --devices opencl0,opencl1 ${once_is_enough}
+        ENVIRONMENT ${pocl} ${two_devices} NEEDS POCL_ICD)
+add_run(suite.discrete coaster_suite ARGS --devices opencl:gpu ^ten_million_*
+        ENVIRONMENT ${pocl} ${discrete} DRIVERS fake_opencl NEEDS POCL_ICD)
+add_run(suite.oclgrind coaster_suite ARGS --devices opencl --light ENVIRONMENT ${oclgrind} NEEDS OCLGRIND_ICD)
+add_run(suite.fake_cuda coaster_suite ARGS --devices cuda0,cuda1 ${once_is_enough}
+        ENVIRONMENT ${no_opencl} DRIVERS fake_cuda)
+add_run(suite.mixed coaster_suite ARGS --devices native,opencl:gpu,cuda0 --routes
+        ENVIRONMENT ${pocl} ${discrete} DRIVERS fake_cuda fake_opencl NEEDS POCL_ICD)
+add_run(suite.two_platforms coaster_suite ARGS --devices native,opencl0,opencl1,cuda0 --routes --light
+        ENVIRONMENT ${both_platforms} DRIVERS fake_cuda NEEDS POCL_ICD OCLGRIND_ICD)
+add_run(suite.this_machine coaster_suite ARGS ${once_is_enough})
+
+add_run(stress.cpu coaster_stress ARGS --devices native,opencl0,opencl1 ENVIRONMENT ${pocl} ${two_devices} NEEDS POCL_ICD)
+add_run(stress.fake_cuda coaster_stress ARGS --devices native,cuda0,cuda1 ENVIRONMENT ${no_opencl} DRIVERS fake_cuda)
+add_run(stress.mixed coaster_stress ARGS --devices native,opencl:gpu,cuda0
+        ENVIRONMENT ${pocl} ${discrete} DRIVERS fake_cuda fake_opencl NEEDS POCL_ICD)

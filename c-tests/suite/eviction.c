@@ -1,0 +1,119 @@
+/* Working sets that outgrow a device. */
+#include "suite.h"
+
+/* A backend of four blocks. */
+#define BLOCK (scaled(2 * MIB, 64 * KIB))
+static const target *new_small(const target *t) { return limited(t, 4 * BLOCK); }
+
+static void touch(co_tensor tensor, const target *t, co_access access) {
+  OK(co_free(new_loan(tensor, t->backend, access)));
+}
+
+TEST_ON(ON_DRIVERS, evict_writes_back_dirty_bytes_and_drops_clean_ones) {
+  const target *host = new_host();
+  uint8_t *expected = new_copy(noise(BLOCK, 1), BLOCK);
+  co_tensor tensor = new_tensor_holding(host->backend, expected, BLOCK);
+  touch(tensor, t, CO_READ);
+  OK(co_tensor_evict(tensor, t->backend));
+  co_stats stats = settled_stats(t);
+  CHECK(stats.live_bytes == 0 && stats.evicted_bytes == 0 && stats.bytes_out == 0);
+
+  touch(tensor, t, CO_READ);
+  co_mem loan = new_loan(new_slice(tensor, 100, 1100), t->backend, CO_READ_WRITE);
+  OK(co_fill(loan, 0, 1000, "d", 1, new_delayed_stream(t)));
+  memset(expected + 100, 'd', 1000);
+  FAILS(CO_ERR_BUSY, co_tensor_evict(tensor, t->backend));
+  OK(co_free(loan));
+  OK(co_tensor_evict(tensor, t->backend));
+  OK(co_tensor_evict(tensor, t->backend));
+  CHECK_TENSOR(tensor, host->backend, expected);
+  stats = settled_stats(t);
+  CHECK(stats.live_bytes == 0 && stats.bytes_in == 2 * BLOCK);
+  CHECK_EQ(stats.evicted_bytes, 1000);
+  CHECK_EQ(stats.bytes_out, 1000);
+}
+
+TEST(evict_keeps_the_only_copy) {
+  co_tensor tensor = new_tensor_holding(t->backend, noise(BLOCK, 1), BLOCK);
+  OK(co_tensor_evict(new_slice(tensor, 10, 5000), t->backend));
+  CHECK_TENSOR(tensor, t->backend, noise(BLOCK, 1));
+  OK(co_tensor_evict(tensor, t->backend));
+  dirty_pool(t, BLOCK, 0);
+  CHECK_TENSOR(tensor, t->backend, noise(BLOCK, 1));
+  OK(co_tensor_evict(tensor, t->backend));
+  OK(co_tensor_free(tensor));
+}
+
+TEST_ON(ON_DRIVERS, least_recently_used_copy_goes_first) {
+  const target *small = new_small(t);
+  co_tensor tensors[5];
+  for (size_t i = 0; i < 4; i++) tensors[i] = new_tensor_holding(small->backend, noise(BLOCK, i), BLOCK);
+  touch(tensors[0], small, CO_READ);
+  tensors[4] = new_tensor_holding(small->backend, noise(BLOCK, 4), BLOCK);
+  CHECK_EQ(settled_stats(small).evicted_bytes, BLOCK);
+  foreach (size_t, resident, 0, 2, 3, 4)
+    CHECK_TENSOR(tensors[resident], small->backend, noise(BLOCK, resident));
+  CHECK_EQ(settled_stats(small).bytes_in, 5 * BLOCK);
+  CHECK_TENSOR(tensors[1], small->backend, noise(BLOCK, 1));
+  CHECK_EQ(settled_stats(small).bytes_in, 6 * BLOCK);
+  CHECK_LE(settled_stats(small).reserved_bytes, 4 * BLOCK);
+}
+
+TEST_ON(ON_DRIVERS, allocation_evicts_tensors_but_not_loans) {
+  const target *small = new_small(t);
+  co_tensor tensors[4];
+  for (size_t i = 0; i < 4; i++) tensors[i] = new_tensor_holding(small->backend, noise(BLOCK, i), BLOCK);
+  co_mem loan = new_loan(tensors[0], small->backend, CO_READ), refused;
+  FAILS(CO_ERR_OUT_OF_MEMORY, co_alloc(small->backend, 4 * BLOCK, &refused));
+  for (size_t i = 0; i < 3; i++) OK(co_fill(new_mem(small->backend, BLOCK), 0, BLOCK, "m", 1, CO_BLOCKING));
+  FAILS(CO_ERR_OUT_OF_MEMORY, co_tensor_acquire(tensors[1], small->backend, CO_READ_WRITE, &refused));
+  FAILS(CO_ERR_OUT_OF_MEMORY, co_tensor_acquire(tensors[2], small->backend, CO_DISCARD, &refused));
+  CHECK_MEM(loan, 0, noise(BLOCK, 0), BLOCK);
+  for (size_t i = 0; i < 4; i++) CHECK_TENSOR(tensors[i], t->backend, noise(BLOCK, i));
+}
+
+TEST_ON(ON_DRIVERS, read_only_sweep_writes_nothing_back) {
+  const target *small = new_small(t);
+  co_tensor tensor = new_tensor_holding(new_host()->backend, noise(8 * BLOCK, 1), 8 * BLOCK);
+  for (size_t i = 0; i < 8; i++) touch(new_slice(tensor, i * BLOCK, (i + 1) * BLOCK), small, CO_READ);
+  co_stats stats = settled_stats(small);
+  CHECK(stats.bytes_in == 8 * BLOCK && stats.bytes_out == 0 && stats.evicted_bytes == 0);
+}
+
+TEST(tensor_twice_the_limit_works_slice_by_slice) {
+  const target *small = new_small(t), *host = new_host();
+  size_t size = 8 * BLOCK, items = scaled(BLOCK, KIB);
+  uint8_t *expected = new_copy(noise(size, 1), size);
+  co_tensor tensor = new_tensor_holding(host->backend, expected, size), slices[8];
+  co_mem refused;
+  FAILS(CO_ERR_OUT_OF_MEMORY, co_tensor_acquire(tensor, small->backend, CO_READ, &refused));
+  for (size_t i = 0; i < 8; i++) slices[i] = new_slice(tensor, i * BLOCK, (i + 1) * BLOCK);
+  co_kernel axpy = new_kernels(small).axpy;
+  co_stream stream = new_delayed_stream(small);
+  for (size_t step = 0; step < 16; step++) {
+    size_t i = step % 8;
+    OK(LAUNCH(axpy, ITEMS(items), stream, TENSOR(slices[i], CO_READ_WRITE), TENSOR(slices[i], CO_READ),
+              VALUE(uint32_t, 2)));
+    if (step >= 8 && i < 7) OK(co_tensor_prefetch(slices[i + 1], small->backend));
+    apply_axpy(expected + i * BLOCK, expected + i * BLOCK, 2, items);
+    CHECK_LE(stats_of(small->backend).reserved_bytes, 4 * BLOCK);
+  }
+  CHECK_TENSOR(tensor, host->backend, expected);
+  CHECK_EQ(settled_stats(small).bytes_in, 2 * size);
+  CHECK_EQ(settled_stats(small).bytes_out, 2 * size);
+}
+
+TEST_ON(ON_DRIVERS, launch_never_evicts_its_own_arguments) {
+  const target *small = new_small(t), *host = new_host();
+  co_kernel axpy = new_kernels(small).axpy;
+  uint8_t *expected = new_copy(noise(2 * BLOCK, 1), 2 * BLOCK);
+  co_tensor y = new_tensor_holding(small->backend, expected, 2 * BLOCK);
+  co_tensor bystander = new_tensor_holding(small->backend, noise(2 * BLOCK, 2), 2 * BLOCK);
+  co_tensor x = new_tensor_holding(host->backend, noise(2 * BLOCK, 3), 2 * BLOCK);
+  OK(LAUNCH(axpy, ITEMS(KIB), CO_BLOCKING, TENSOR(y, CO_READ_WRITE), TENSOR(x, CO_READ), VALUE(uint32_t, 3)));
+  apply_axpy(expected, noise(2 * BLOCK, 3), 3, KIB);
+  FAILS(CO_ERR_OUT_OF_MEMORY, LAUNCH(axpy, ITEMS(KIB), CO_BLOCKING, TENSOR(bystander, CO_DISCARD),
+                                     TENSOR(new_tensor(3 * BLOCK), CO_READ), VALUE(uint32_t, 3)));
+  CHECK_TENSOR(y, host->backend, expected);
+  CHECK_TENSOR(bystander, host->backend, noise(2 * BLOCK, 2));
+}
