@@ -1,0 +1,53 @@
+//! A backend's statistics and live allocations, as JSON.
+
+use super::Backend;
+use crate::framework::Space;
+use crate::memory::{Allocation, Stats};
+use serde_json::json;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// One live allocation.
+pub struct Entry {
+    pub size: usize,
+    pub kind: &'static str,
+    pub label: Option<Box<str>>,
+}
+
+impl Entry {
+    pub fn unlabelled(size: usize, space: Space) -> Self {
+        Self { size, kind: if space == Space::Pinned { "pinned" } else { "memory" }, label: None }
+    }
+
+    pub fn of(allocation: &Allocation) -> Self {
+        let plain = Self::unlabelled(allocation.size, allocation.space);
+        Self { kind: if allocation.is_adopted() { "adopted" } else { plain.kind }, label: allocation.label(), ..plain }
+    }
+}
+
+impl Backend {
+    /// Of the first device, with the bytes that eviction has written back from it.
+    pub fn stats(&self) -> (Stats, u64) {
+        self.started_site().map(|site| (site.pool.stats(), site.evicted_bytes.load(Relaxed))).unwrap_or_default()
+    }
+}
+
+/// `memory` is what handles hold on the backend; its tensors are found here.
+pub fn report(backend: &Backend, memory: Vec<Entry>) -> String {
+    let rooms = backend.started_site().map(|site| site.describe_rooms()).unwrap_or_default();
+    let rooms = rooms.into_iter().map(|(size, label, is_home)| Entry { size, kind: if is_home { "adopted" } else { "tensor" }, label });
+    let entry = |entry: Entry| json!({ "size": entry.size, "kind": entry.kind, "label": entry.label }).to_string();
+    let allocations: Vec<_> = memory.into_iter().chain(rooms).map(entry).collect();
+    let (stats, evicted_bytes) = backend.stats();
+    let stats = json!({
+        "live_count": stats.live_count,
+        "live_bytes": stats.live_bytes,
+        "peak_live_bytes": stats.peak_live_bytes,
+        "reserved_bytes": stats.reserved_bytes,
+        "driver_allocations": stats.driver_allocations,
+        "bytes_in": stats.bytes_in,
+        "bytes_out": stats.bytes_out,
+        "evicted_bytes": evicted_bytes,
+    });
+    let (device, framework) = (json!(backend.device().name), json!(backend.device().framework.name()));
+    format!(r#"{{"device":{device},"framework":{framework},"stats":{stats},"allocations":[{}]}}"#, allocations.join(","))
+}

@@ -1,0 +1,120 @@
+//! Memory.
+
+use super::arguments::{Out, check_flags, utf8};
+use super::constants::*;
+use super::guard;
+use super::handles::*;
+use crate::backend::Mem;
+use crate::error::Result;
+use crate::framework::{Device, Space};
+use crate::memory::Request;
+use crate::registry::Handle;
+use std::ffi::c_char;
+
+#[repr(C)]
+pub struct co_mem_info {
+    pub device: co_device,
+    pub framework: co_framework,
+    /// `CO_MEM_PINNED` and `CO_MEM_READ_ONLY`, where they hold.
+    pub flags: u32,
+    pub size: usize,
+    pub reserved: [u64; 8],
+}
+
+pub(super) fn flags_of(space: Space, is_read_only: bool) -> u32 {
+    (if space == Space::Pinned { PINNED } else { 0 }) | if is_read_only { READ_ONLY } else { 0 }
+}
+
+pub(super) fn space_of(flags: u32) -> Space {
+    if flags & PINNED != 0 { Space::Pinned } else { Space::Device }
+}
+
+#[inline(never)]
+fn allocate_anyhow(backend: co_backend, request: Request) -> Result<Handle> {
+    MEMS.insert(Mem::Bare(backend.site()?.allocate(request)?))
+}
+
+/// Allocates memory that reads as zeros. If the backend is full, tensors are evicted to make room.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_alloc(backend: co_backend, size: usize, out: *mut co_mem) -> co_status {
+    allocate(backend, size, 0, out)
+}
+
+/// Like `co_alloc`, with `CO_MEM_PINNED` or `CO_MEM_UNINITIALIZED` in `flags`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_alloc_with(backend: co_backend, size: usize, flags: u32, out: *mut co_mem) -> co_status {
+    allocate(backend, size, flags, out)
+}
+
+#[inline(never)]
+fn allocate(backend: co_backend, size: usize, flags: u32, out: *mut co_mem) -> co_status {
+    guard(|| {
+        let out = Out::new(out, "out")?;
+        check_flags(flags, PINNED | UNINITIALIZED)?;
+        let request = Request { size, space: space_of(flags), is_zeroed: flags & UNINITIALIZED == 0 };
+        let at_once = BACKENDS.with(Handle(backend.id), |backend, shard| {
+            let (site, mut vacancy) = (backend.started_site()?, MEMS.vacancy(shard).ok()?);
+            let block = site.pool.allocate_in(vacancy.shard(), request)?;
+            Some(vacancy.fill(Mem::Bare(block)))
+        });
+        out.set(co_mem { id: at_once.flatten().map_or_else(|| allocate_anyhow(backend, request), Ok)?.0 })
+    })
+}
+
+/// Frees memory or a view, or ends a loan. Work that uses it runs on; only for memory that was
+/// adopted from the caller does this wait.
+#[unsafe(no_mangle)]
+pub extern "C" fn co_free(mem: co_mem) -> co_status {
+    guard(|| {
+        free(mem.id, |handle| {
+            let (mem, shard) = MEMS.lock(handle)?.remove();
+            mem.free(handle, shard);
+            Ok(())
+        })
+    })
+}
+
+/// A handle for a range of `mem`, which keeps it alive. Free it with `co_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_mem_view(mem: co_mem, offset: usize, size: usize, out: *mut co_mem) -> co_status {
+    guard(|| {
+        let (operand, out) = (mem.operand()?, Out::new(out, "out")?);
+        out.set(co_mem::register(operand.narrowed(offset, size)?)?)
+    })
+}
+
+/// Describes memory, a view or a loan.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_mem_get_info(mem: co_mem, out: *mut co_mem_info) -> co_status {
+    let info = |device: &Device, flags, size| co_mem_info {
+        device: co_device::of(device),
+        framework: FRAMEWORKS.encode(Some(device.framework)),
+        flags,
+        size,
+        reserved: [0; 8],
+    };
+    guard(|| {
+        let bare = match MEMS.lock(Handle(mem.id))?.value() {
+            Mem::Bare(block) => Some(info(block.pool().engine.device, flags_of(block.space, false), block.size)),
+            Mem::Shared(_) => None,
+        };
+        let shared = || {
+            let view = mem.hold()?;
+            Ok(info(view.allocation.engine().device, flags_of(view.allocation.space, view.is_read_only), view.size))
+        };
+        Out::new(out, "out")?.set(bare.map_or_else(shared, Ok)?)
+    })
+}
+
+/// Names the allocation, or a loan's tensor, in reports and lists of leaks. The label is UTF-8 of at
+/// most `CO_MAX_LABEL` bytes; null removes it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_mem_set_label(mem: co_mem, label: *const c_char) -> co_status {
+    guard(|| {
+        let (operand, label, most) = (mem.operand()?, utf8(label, "the label")?, co_limit::CO_MAX_LABEL as usize);
+        let size = label.map_or(0, str::len);
+        ensure!(size <= most, InvalidArgument, "the label has {size} bytes, more than {most}");
+        operand.set_label(label.map(Box::from));
+        Ok(())
+    })
+}

@@ -1,0 +1,143 @@
+//! Tensors.
+
+use super::arguments::{Out, list};
+use super::constants::*;
+use super::guard;
+use super::handles::*;
+use crate::error::Result;
+use crate::registry::Handle;
+use crate::tensor::dlpack::{self, Managed as DLManagedTensorVersioned};
+use crate::tensor::{MAX_RANK, Operand, Tensor};
+use std::sync::Arc;
+
+#[repr(C)]
+pub struct co_tensor_info {
+    pub dtype: co_dtype,
+    pub rank: u32,
+    /// Row-major and dense; `CO_MAX_RANK` entries, of which those past `rank` are 0.
+    pub shape: [usize; 16],
+    /// In bytes.
+    pub size: usize,
+    pub reserved: [u64; 8],
+}
+
+impl co_tensor {
+    #[inline]
+    fn get(self) -> Result<Arc<Tensor>> {
+        TENSORS.get(Handle(self.id))
+    }
+
+    fn register(tensor: Tensor) -> Result<Self> {
+        TENSORS.insert(tensor).map(|handle| Self { id: handle.0 })
+    }
+}
+
+fn shape_of<'a>(shape: *const usize, rank: usize) -> Result<&'a [usize]> {
+    ensure!(rank <= MAX_RANK, InvalidArgument, "rank {rank} is more than {MAX_RANK}");
+    list(shape, rank, "shape")
+}
+
+/// Makes a tensor of zeros. It takes memory only where it is acquired.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_tensor_new(dtype: co_dtype, shape: *const usize, rank: usize, out: *mut co_tensor) -> co_status {
+    guard(|| Out::new(out, "out")?.set(co_tensor::register(Tensor::zeros(DTYPES.decode(dtype)?, shape_of(shape, rank)?)?)?))
+}
+
+/// Its slices, reshapes and loans stay valid.
+#[unsafe(no_mangle)]
+pub extern "C" fn co_tensor_free(tensor: co_tensor) -> co_status {
+    guard(|| free(tensor.id, |handle| TENSORS.remove(handle).map(drop)))
+}
+
+/// Describes a tensor.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_tensor_get_info(tensor: co_tensor, out: *mut co_tensor_info) -> co_status {
+    guard(|| {
+        let tensor = tensor.get()?;
+        Out::new(out, "out")?.set(co_tensor_info {
+            dtype: DTYPES.encode(tensor.dtype),
+            rank: tensor.shape.len() as u32,
+            shape: std::array::from_fn(|axis| tensor.shape.get(axis).copied().unwrap_or(0)),
+            size: tensor.range.len(),
+            reserved: [0; 8],
+        })
+    })
+}
+
+/// The indices `begin <= i < end` of the first axis, as a tensor that shares its parent's state.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_tensor_slice(tensor: co_tensor, begin: usize, end: usize, out: *mut co_tensor) -> co_status {
+    guard(|| Out::new(out, "out")?.set(co_tensor::register(tensor.get()?.slice(begin, end)?)?))
+}
+
+/// The same bytes in another shape of the same size.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_tensor_reshape(tensor: co_tensor, shape: *const usize, rank: usize, out: *mut co_tensor) -> co_status {
+    guard(|| Out::new(out, "out")?.set(co_tensor::register(tensor.get()?.reshape(shape_of(shape, rank)?)?)?))
+}
+
+/// Lends the up-to-date bytes on `backend` until `co_free(*out)`. A slice takes room and moves bytes
+/// for itself alone.
+///
+/// Loans may overlap on one backend; on two, only if both read, else `CO_ERR_BUSY`. It is also
+/// `CO_ERR_BUSY` to need more room around a slice whose loan has given out a raw pointer, unless
+/// both read: acquire the larger range first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_tensor_acquire(tensor: co_tensor, backend: co_backend, access: co_access, out: *mut co_mem) -> co_status {
+    guard(|| {
+        let (tensor, site, access, out) = (tensor.get()?, backend.site()?, ACCESSES.decode(access)?, Out::new(out, "out")?);
+        out.set(co_mem::register(Operand::of_loan(tensor.acquire(&site, access)?))?)
+    })
+}
+
+/// Starts to bring the bytes to `backend`, and returns. Bytes on a write loan elsewhere are
+/// `CO_ERR_BUSY`.
+#[unsafe(no_mangle)]
+pub extern "C" fn co_tensor_prefetch(tensor: co_tensor, backend: co_backend) -> co_status {
+    guard(|| tensor.get()?.prefetch(&backend.site()?))
+}
+
+/// Starts to take the bytes off `backend`, and returns. Those that have no other copy go to the host.
+/// Bytes on loan there are `CO_ERR_BUSY`.
+#[unsafe(no_mangle)]
+pub extern "C" fn co_tensor_evict(tensor: co_tensor, backend: co_backend) -> co_status {
+    guard(|| {
+        let (tensor, backend) = (tensor.get()?, backend.get()?);
+        backend.started_site().map_or(Ok(()), |site| tensor.evict(site))
+    })
+}
+
+/// Exports a loan on `backend`, which its deleter ends. `stream` is the consumer's, as in
+/// `co_mem_as_cuda`. `CO_READ` sets the read-only flag.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_tensor_to_dlpack(
+    tensor: co_tensor,
+    backend: co_backend,
+    access: co_access,
+    stream: co_stream,
+    out: *mut *mut DLManagedTensorVersioned,
+) -> co_status {
+    guard(|| {
+        let (tensor, site, stream) = (tensor.get()?, backend.site()?, stream.or_blocking()?);
+        Out::new(out, "out")?.set(dlpack::export(&tensor, &site, ACCESSES.decode(access)?, stream.get())?)
+    })
+}
+
+/// Imports host memory, or memory of the backend's device, without a copy. `stream` is the
+/// producer's. Strides that are not dense are `CO_ERR_UNSUPPORTED`. When the deleter runs, the
+/// producer's memory holds the latest bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_tensor_from_dlpack(
+    managed: *mut DLManagedTensorVersioned,
+    backend: co_backend,
+    stream: co_stream,
+    out: *mut co_tensor,
+) -> co_status {
+    guard(|| {
+        let (site, stream, out) = (backend.site()?, stream.or_blocking()?, Out::new(out, "out")?);
+        ensure!(!managed.is_null(), InvalidArgument, "managed is null");
+        let is_known = |dtype| DTYPES.find(dtype).is_some();
+        // SAFETY: the caller vouches for its tensor.
+        out.set(unsafe { dlpack::import(managed, &site, stream.get(), is_known, co_tensor::register) }?)
+    })
+}

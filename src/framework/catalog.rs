@@ -1,0 +1,145 @@
+//! The frameworks, and the devices that they have.
+
+use super::{Buffer, Context, Owner, cuda, native, opencl, unsupported};
+use crate::error::Result;
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framework {
+    Native,
+    OpenCl,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceType {
+    Cpu,
+    Gpu,
+    Accelerator,
+    Other,
+}
+
+/// How the layers above must treat a device's memory.
+#[derive(Clone, Copy)]
+pub struct Traits {
+    /// Device memory has addresses, so ranges of one buffer can be handed out and used apart.
+    pub is_divisible: bool,
+    /// Staging gains nothing.
+    pub shares_host_memory: bool,
+    /// `Device::pin` may work.
+    pub pins_in_place: bool,
+}
+
+pub struct Device {
+    pub framework: Framework,
+    /// The position in the framework's list.
+    pub index: usize,
+    pub kind: DeviceType,
+    pub platform: u32,
+    pub ordinal: u32,
+    pub compute_units: u64,
+    pub memory_bytes: usize,
+    pub max_alloc_bytes: usize,
+    /// The driver's name for it.
+    pub raw: usize,
+    pub name: String,
+    pub platform_name: String,
+    /// Equal where two frameworks drive the same hardware.
+    pub uuid: Option<[u8; 16]>,
+    pub traits: Traits,
+}
+
+/// The entry points of one framework.
+pub(super) trait Driver: Sync {
+    /// Loads the driver on first use. Never an empty list.
+    fn devices(&self) -> Result<&'static [Device]>;
+
+    /// The raw context that the library itself keeps for `device`.
+    fn start(&self, device: &Device) -> Result<usize>;
+
+    /// # Safety
+    /// `context` is a live context of this driver.
+    unsafe fn devices_of(&self, context: usize) -> Result<Vec<&'static Device>>;
+
+    /// # Safety
+    /// `context` holds `device`, and outlives the result.
+    unsafe fn open(&self, device: &'static Device, context: usize) -> Result<Arc<dyn Context>>;
+
+    /// # Safety
+    /// The memory outlives the result.
+    unsafe fn pin(&self, _device: &'static Device, _host: usize, _size: usize) -> Result<Owner> {
+        unsupported("pinning in place")
+    }
+
+    fn export_buffer(&self, _device: &'static Device, _size: usize) -> Result<(Buffer, OwnedFd)> {
+        unsupported("export of memory")
+    }
+}
+
+impl Framework {
+    pub const ALL: [Self; 3] = [Self::Native, Self::OpenCl, Self::Cuda];
+
+    fn driver(self) -> &'static dyn Driver {
+        match self {
+            Self::Native => &native::Native,
+            Self::OpenCl => &opencl::OpenCl,
+            Self::Cuda => &cuda::Cuda,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::OpenCl => "opencl",
+            Self::Cuda => "cuda",
+        }
+    }
+
+    pub fn devices(self) -> Result<&'static [Device]> {
+        self.driver().devices()
+    }
+
+    /// # Safety
+    /// `context` is a live context of this framework.
+    pub unsafe fn devices_of(self, context: usize) -> Result<Vec<&'static Device>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.driver().devices_of(context) }
+    }
+}
+
+impl Device {
+    /// Starts the device's own raw context, which stays for the life of the process.
+    pub fn start(&self) -> Result<usize> {
+        self.framework.driver().start(self)
+    }
+
+    /// # Safety
+    /// `context` holds this device, and outlives the result.
+    pub unsafe fn open(&'static self, context: usize) -> Result<Arc<dyn Context>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.framework.driver().open(self, context) }
+    }
+
+    /// Makes `Context::reaches` true for this host memory, in all of the framework's contexts, until
+    /// the result is dropped.
+    ///
+    /// # Safety
+    /// The memory outlives the result.
+    pub unsafe fn pin(&'static self, host: usize, size: usize) -> Result<Owner> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.framework.driver().pin(self, host, size) }
+    }
+
+    /// Device memory that all of this device's contexts can use, and another driver can open.
+    pub fn export_buffer(&'static self, size: usize) -> Result<(Buffer, OwnedFd)> {
+        self.framework.driver().export_buffer(self, size)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} device {} ({})", self.framework.name(), self.index, self.name)
+    }
+}

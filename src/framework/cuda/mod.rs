@@ -1,0 +1,115 @@
+//! CUDA, through the driver API. Every call leaves the thread's current context as it was.
+
+mod api;
+mod context;
+mod copy_kernels;
+mod export;
+mod image;
+mod nvrtc;
+mod program;
+mod queue;
+
+use super::catalog::Driver;
+use super::library::{Loaded, text};
+use super::{Buffer, Context, Device, DeviceType, Framework, Owner, Traits};
+use crate::error::Result;
+use api::{Api, cu};
+use context::{CudaContext, Handle};
+use cuda_driver_sys::{CUcontext, CUdevice, CUdevice_attribute::*, CUuuid};
+use once_cell::sync::OnceCell;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+pub struct Cuda;
+
+struct System {
+    api: Api,
+    devices: Vec<Device>,
+    primary_contexts: Vec<OnceCell<usize>>,
+}
+
+fn system() -> Result<&'static System> {
+    static SYSTEM: Loaded<System> = Loaded::new("CUDA");
+    SYSTEM.get(|| {
+        let (api, mut count) = (Api::load()?, 0);
+        // SAFETY: the driver writes one integer.
+        unsafe { cu!(api, cuInit(0)).and_then(|()| cu!(api, cuDeviceGetCount(&mut count))) }?;
+        ensure!(count > 0, Unavailable, "the driver lists no device");
+        let devices: Vec<_> = (0..count).map(|ordinal| describe(&api, ordinal)).collect::<Result<_>>()?;
+        Ok(System { api, primary_contexts: vec![OnceCell::new(); devices.len()], devices })
+    })
+}
+
+fn describe(api: &Api, ordinal: i32) -> Result<Device> {
+    let (mut raw, mut memory_bytes, mut name, mut uuid) = (0, 0, [0u8; 256], CUuuid { bytes: [0; 16] });
+    // SAFETY: each call writes no more than the variable that it is given.
+    unsafe {
+        cu!(api, cuDeviceGet(&mut raw, ordinal))?;
+        cu!(api, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, raw))?;
+        cu!(api, cuDeviceTotalMem_v2(&mut memory_bytes, raw))?;
+        cu!(api, cuDeviceGetUuid(&mut uuid, raw))?;
+    }
+    Ok(Device {
+        framework: Framework::Cuda,
+        index: ordinal as usize,
+        kind: DeviceType::Gpu,
+        platform: 0,
+        ordinal: ordinal as u32,
+        compute_units: api.attribute(raw, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u64,
+        memory_bytes,
+        max_alloc_bytes: memory_bytes,
+        raw: raw as usize,
+        name: text(&name),
+        platform_name: "NVIDIA CUDA".into(),
+        uuid: Some(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])),
+        traits: Traits { is_divisible: true, shares_host_memory: false, pins_in_place: true },
+    })
+}
+
+impl Cuda {
+    fn primary(&self, device: &'static Device) -> Result<Handle> {
+        // SAFETY: the primary context stays retained for the life of the process.
+        Ok(unsafe { Handle::new(&system()?.api, device, self.start(device)?) })
+    }
+}
+
+impl Driver for Cuda {
+    fn devices(&self) -> Result<&'static [Device]> {
+        Ok(&system()?.devices)
+    }
+
+    fn start(&self, device: &Device) -> Result<usize> {
+        let system = system()?;
+        let retain = || {
+            let mut context = std::ptr::null_mut();
+            // SAFETY: the driver listed the device, and writes one handle.
+            unsafe { cu!(system.api, cuDevicePrimaryCtxRetain(&mut context, device.raw as CUdevice)) }?;
+            Ok(context as usize)
+        };
+        system.primary_contexts[device.index].get_or_try_init(retain).copied()
+    }
+
+    unsafe fn devices_of(&self, context: usize) -> Result<Vec<&'static Device>> {
+        let (system, mut raw) = (system()?, 0);
+        // SAFETY: the caller vouches for the context, and the driver writes one integer.
+        unsafe {
+            let _current = system.api.enter(context as CUcontext)?;
+            cu!(system.api, cuCtxGetDevice(&mut raw))?;
+        }
+        Ok(system.devices.iter().filter(|device| device.raw == raw as usize).collect())
+    }
+
+    unsafe fn open(&self, device: &'static Device, context: usize) -> Result<Arc<dyn Context>> {
+        // SAFETY: the caller's promise is the same.
+        Ok(Arc::new(CudaContext::new(unsafe { Handle::new(&system()?.api, device, context) })))
+    }
+
+    unsafe fn pin(&self, device: &'static Device, host: usize, size: usize) -> Result<Owner> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.primary(device)?.pin(host, size) }
+    }
+
+    fn export_buffer(&self, device: &'static Device, size: usize) -> Result<(Buffer, OwnedFd)> {
+        export::export_buffer(self.primary(device)?, size)
+    }
+}

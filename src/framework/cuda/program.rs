@@ -1,0 +1,193 @@
+//! CUDA modules and their kernels.
+
+use super::api::{Code, INVALID_VALUE, cu};
+use super::context::Handle;
+use super::queue::CudaQueue;
+use super::{image, nvrtc};
+use crate::error::Result;
+use crate::framework::library::text;
+use crate::framework::program::clean_source;
+use crate::framework::{Arg, Function, Grid, Language, Limits, Owner, Parameter, Program, Queue, Signature, concrete};
+use cuda_driver_sys::{CUdevice_attribute::*, CUfunction_attribute::*, CUresult::*, *};
+use smallvec::SmallVec;
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+/// Codes that blame the code that was loaded, not the device.
+const BAD_CODE: [CUresult; 6] = [
+    CUDA_ERROR_INVALID_IMAGE,
+    CUDA_ERROR_INVALID_PTX,
+    CUDA_ERROR_INVALID_SOURCE,
+    CUDA_ERROR_NO_BINARY_FOR_GPU,
+    CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND,
+    CUDA_ERROR_NOT_FOUND,
+];
+const UNSUPPORTED_PTX_VERSION: Code = 222;
+
+pub fn build(handle: Handle, language: Language, code: &[u8], options: &str) -> Result<Arc<dyn Program>> {
+    let compiled;
+    let code = match language {
+        Language::OpenClC => return Err(error!(WrongBackend, "{} cannot build OpenCL C", handle.device)),
+        Language::CudaBinary => code,
+        Language::CudaC => {
+            let major = handle.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+            let minor = handle.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            compiled = nvrtc::compile(&clean_source(code)?, options, major * 10 + minor)?;
+            &compiled
+        }
+    };
+    // SAFETY: a binary is as long as its header says, and text is terminated.
+    let module = unsafe {
+        if image::is_binary(code) {
+            Module::load(handle, image::aligned_copy(code)?.as_ptr().cast())
+        } else {
+            let ptx = clean_source(code).map_err(|why| error!(Build, "not PTX, a cubin or a fatbin: {why}"))?;
+            Module::load(handle, ptx.as_ptr().cast())
+        }
+    };
+    Ok(Arc::new(module?))
+}
+
+pub struct Shape {
+    pub blocks: [usize; 3],
+    pub threads: [usize; 3],
+    pub shared_bytes: usize,
+}
+
+pub struct Module {
+    pub handle: Handle,
+    raw: usize,
+    _owner: Owner,
+}
+
+impl Module {
+    /// # Safety
+    /// `image` is terminated text, or a whole binary.
+    pub unsafe fn load(handle: Handle, image: *const u8) -> Result<Self> {
+        let (mut module, mut log) = (null_mut(), vec![0u8; 16 << 10]);
+        let mut names = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values = [log.as_mut_ptr().cast(), log.len() as *mut c_void];
+        let _current = handle.enter()?;
+        // SAFETY: the caller vouches for the image, and the log has the size that the options state.
+        let code = unsafe {
+            (handle.api.cuModuleLoadDataEx)(&mut module, image.cast(), 2, names.as_mut_ptr(), values.as_mut_ptr())
+        };
+        let is_bad_code = code == UNSUPPORTED_PTX_VERSION || BAD_CODE.iter().any(|bad| *bad as Code == code);
+        let loaded = handle.api.check(code, "cuModuleLoadDataEx");
+        loaded.map_err(|why| if is_bad_code { error!(Build, "{why}:\n{}", text(&log)) } else { why })?;
+        let raw = module as usize;
+        // SAFETY: unloads that module, once.
+        let _owner = handle.owner(move |api| _ = unsafe { (api.cuModuleUnload)(raw as CUmodule) });
+        Ok(Self { handle, raw, _owner })
+    }
+
+    pub fn entry(&self, name: &CStr) -> Result<usize> {
+        let (api, mut function) = (self.handle.api, null_mut());
+        let _current = self.handle.enter()?;
+        // SAFETY: the module is alive, and the driver writes one handle.
+        let code = unsafe { (api.cuModuleGetFunction)(&mut function, self.raw as CUmodule, name.as_ptr()) };
+        ensure!(
+            code != CUDA_ERROR_NOT_FOUND as Code && !name.is_empty(),
+            InvalidArgument,
+            "the program has no kernel named {name:?} (a kernel in CUDA C must be extern \"C\")"
+        );
+        api.check(code, "cuModuleGetFunction").map(|()| function as usize)
+    }
+
+    /// # Safety
+    /// `entry` is this module's, and may run with these parameters. The context is current.
+    #[inline]
+    pub unsafe fn launch(&self, entry: usize, stream: CUstream, shape: &Shape, parameters: &[*const c_void]) -> Result {
+        let ([x, y, z], [width, height, depth]) = (shape.blocks.map(|n| n as u32), shape.threads.map(|n| n as u32));
+        let (entry, shared, parameters) = (entry as CUfunction, shape.shared_bytes as u32, parameters.as_ptr() as _);
+        // SAFETY: the caller vouches for the kernel; the driver copies the parameters and leaves them as they are.
+        unsafe {
+            cu!(self.handle.api, cuLaunchKernel(entry, x, y, z, width, height, depth, shared, stream, parameters, null_mut()))
+        }
+    }
+
+    fn parameters(&self, entry: CUfunction) -> Result<Option<Vec<Parameter>>> {
+        let Some(info) = &self.handle.api.parameter_info else { return Ok(None) };
+        let (mut parameters, mut offset, mut size) = (Vec::new(), 0, 0);
+        loop {
+            // SAFETY: the function is alive, and the driver writes two sizes.
+            match unsafe { (info.cuFuncGetParamInfo)(entry, parameters.len(), &mut offset, &mut size) } {
+                INVALID_VALUE => return Ok(Some(parameters)),
+                code => self.handle.api.check(code, "cuFuncGetParamInfo")?,
+            }
+            parameters.push(Parameter::Sized(size));
+        }
+    }
+
+    /// Also lets the kernel use all the shared memory that the device has.
+    fn limits(&self, entry: CUfunction) -> Result<Limits> {
+        let (handle, api) = (self.handle, self.handle.api);
+        let property = |name| {
+            let mut value = 0;
+            // SAFETY: the function is alive, and the driver writes one integer.
+            unsafe { cu!(api, cuFuncGetAttribute(&mut value, name, entry)) }.map(|()| value as usize)
+        };
+        let axes = |[x, y, z]: [CUdevice_attribute; 3]| Ok([handle.attribute(x)?, handle.attribute(y)?, handle.attribute(z)?]);
+        let usual = handle.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?;
+        let most = handle.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?.max(usual);
+        let local_bytes = most.saturating_sub(property(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?);
+        if most > usual {
+            // SAFETY: the function is alive.
+            unsafe { cu!(api, cuFuncSetAttribute(entry, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, local_bytes as i32)) }?;
+        }
+        Ok(Limits {
+            group_items: property(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            group_extent: axes([
+                CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X,
+                CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y,
+                CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z,
+            ])?,
+            groups: axes([
+                CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X,
+                CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y,
+                CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z,
+            ])?,
+            local_bytes,
+            required_group: None,
+        })
+    }
+}
+
+impl Program for Module {
+    fn function(self: Arc<Self>, name: &CStr) -> Result<Arc<dyn Function>> {
+        let entry = self.entry(name)?;
+        let _current = self.handle.enter()?;
+        let (parameters, limits) = (self.parameters(entry as CUfunction)?, self.limits(entry as CUfunction)?);
+        let signature = Signature { parameters, local_is_parameter: false, chooses_group: false, limits };
+        Ok(Arc::new(CudaFunction { module: self, entry, signature }))
+    }
+}
+
+struct CudaFunction {
+    module: Arc<Module>,
+    entry: usize,
+    signature: Signature,
+}
+
+impl Function for CudaFunction {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    unsafe fn launch(&self, queue: &dyn Queue, grid: &Grid, args: &[Arg]) -> Result {
+        let threads = grid.local.expect("the signature asks for a group");
+        let mut shape = Shape { blocks: [0, 1, 2].map(|axis| grid.global[axis] / threads[axis]), threads, shared_bytes: 0 };
+        let mut parameters = SmallVec::<[*const c_void; 16]>::new();
+        for arg in args {
+            match arg {
+                Arg::Memory(pointer) => parameters.push((&raw const *pointer).cast()),
+                Arg::Value(bytes) => parameters.push(bytes.as_ptr().cast()),
+                Arg::Local(size) => shape.shared_bytes += size,
+            }
+        }
+        let _current = self.module.handle.enter()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.module.launch(self.entry, concrete::<CudaQueue>(queue).stream(), &shape, &parameters) }
+    }
+}

@@ -1,0 +1,201 @@
+//! What Coaster needs from a driver. `native`, `opencl` and `cuda` implement it and know nothing of
+//! the layers above, where validation, pooling, staging and ordering are written once.
+//!
+//! A method that a driver cannot serve for these arguments returns `Unsupported`; the caller then
+//! does all of the work in a slower way.
+#![allow(unsafe_code)]
+
+mod catalog;
+mod cuda;
+mod layout;
+mod library;
+pub mod native;
+mod opencl;
+mod program;
+
+pub use catalog::{Device, DeviceType, Framework, Traits};
+pub use layout::{Layout, Place};
+pub use program::{Arg, Function, Grid, Language, Limits, Parameter, Program, Signature};
+
+use crate::error::Result;
+use std::any::Any;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+/// Every allocation starts at a multiple of this.
+pub const ALIGNMENT: usize = 256;
+
+/// Gives something back to a driver when it is dropped.
+pub type Owner = Box<dyn Any + Send + Sync>;
+
+/// Memory from a driver.
+pub struct Buffer {
+    pub place: Place,
+    pub _owner: Owner,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    Device,
+    /// Host memory that the device reaches at the speed of the bus.
+    Pinned,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// Work makes progress with no further call.
+    Background,
+    /// Work may run as early as its own call, or as late as the next `record` or `finish`.
+    Foreground,
+}
+
+/// One of many small copies within a device.
+pub struct Piece {
+    pub dst: Place,
+    pub src: Place,
+    pub size: usize,
+}
+
+/// The pinned bytes that `Queue::copy_list` may use for each piece.
+pub const TABLE_BYTES_PER_PIECE: usize = 24;
+
+fn unsupported<T>(what: &str) -> Result<T> {
+    Err(error!(Unsupported, "this framework has no {what}"))
+}
+
+/// A device that has been started.
+pub trait Context: Any + Send + Sync {
+    fn device(&self) -> &'static Device;
+
+    /// The driver's own context, or 0.
+    fn raw(&self) -> usize;
+
+    fn allocate(&self, space: Space, size: usize) -> Result<Buffer>;
+
+    /// Whether queues copy to and from this host memory at full speed and in the background.
+    fn reaches(&self, host: usize, size: usize) -> bool;
+
+    fn new_queue(&self, pace: Pace) -> Result<Box<dyn Queue>>;
+
+    /// # Safety
+    /// `raw` is the driver's queue, and outlives the result's last operation.
+    unsafe fn borrow_queue(&self, _raw: usize) -> Result<Box<dyn Queue>> {
+        unsupported("raw streams")
+    }
+
+    /// The queue on which callers that name none put their own work, if there is one.
+    fn default_queue(&self) -> Option<Box<dyn Queue>> {
+        None
+    }
+
+    /// Checks that the caller's device memory is this context's, and holds `size` bytes.
+    ///
+    /// # Safety
+    /// `raw` is a device pointer or a live `cl_mem`.
+    unsafe fn check_buffer(&self, _raw: usize, _size: usize) -> Result {
+        unsupported("device memory")
+    }
+
+    /// What the device's kernels take for these bytes, and what keeps that valid. `is_whole`
+    /// says that nothing else uses their buffer.
+    ///
+    /// # Safety
+    /// The bytes are allocated.
+    unsafe fn expose(&self, place: Place, size: usize, is_whole: bool) -> Result<(usize, Option<Owner>)>;
+
+    /// Whether `Queue::copy_between` takes `other`'s memory.
+    fn is_peer(&self, _other: &dyn Context) -> bool {
+        false
+    }
+
+    /// Opens what `Device::export_buffer` made. Uses of it stand between two calls of `Queue::hold_import`.
+    fn import_buffer(&self, _exported: OwnedFd, _size: usize) -> Result<Buffer> {
+        unsupported("import of memory")
+    }
+
+    fn build(&self, language: Language, code: &[u8], options: &str) -> Result<Arc<dyn Program>>;
+}
+
+/// Runs operations in order.
+///
+/// For each `unsafe` operation, the sizes are not 0, and the places are valid, belong to the host or
+/// to this queue's context, and stay so until the operation has run. Source and destination do not
+/// overlap, and only the native queue takes two host places.
+pub trait Queue: Any + Send + Sync {
+    /// The driver's own queue.
+    fn raw(&self) -> Result<usize> {
+        unsupported("raw streams")
+    }
+
+    unsafe fn copy(&self, dst: Place, src: Place, size: usize) -> Result;
+
+    /// Returns when the copy is done.
+    unsafe fn copy_now(&self, dst: Place, src: Place, size: usize) -> Result {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.copy(dst, src, size) }?;
+        self.finish()
+    }
+
+    /// Both layouts have the same extent.
+    unsafe fn copy_strided(&self, dst: &Layout, src: &Layout) -> Result;
+
+    /// `table` is pinned memory, for this call's use until the copies have run.
+    unsafe fn copy_list(&self, _pieces: &[Piece], _table: usize) -> Result {
+        unsupported("lists of copies")
+    }
+
+    /// One side is this queue's context, and the other a peer of it.
+    unsafe fn copy_between(&self, _dst: (&dyn Context, Place), _src: (&dyn Context, Place), _size: usize) -> Result {
+        unsupported("peers")
+    }
+
+    /// `size` is a multiple of the pattern's.
+    unsafe fn fill(&self, dst: Place, size: usize, pattern: &[u8]) -> Result;
+
+    /// Takes or gives up the right to use an imported buffer.
+    unsafe fn hold_import(&self, _buffer: Place, _hold: bool) -> Result {
+        Ok(())
+    }
+
+    /// Runs host code in turn. Its failure fails every later fence.
+    fn run(&self, _job: Box<dyn FnOnce() -> Result + Send>) -> Result {
+        unsupported("host jobs")
+    }
+
+    /// A fence behind everything queued so far.
+    fn record(&self) -> Result<Arc<dyn Fence>>;
+
+    /// The same, for `Fence::seconds_since`.
+    fn record_timed(&self) -> Result<Arc<dyn Fence>>;
+
+    /// Makes later work wait for `fence`. False if this queue cannot wait for such a fence.
+    fn wait(&self, fence: &Arc<dyn Fence>) -> Result<bool>;
+
+    /// True only if nothing is left to run. False is always allowed.
+    fn is_idle(&self) -> bool {
+        false
+    }
+
+    fn finish(&self) -> Result;
+}
+
+/// A place in a queue.
+pub trait Fence: Any + Send + Sync {
+    fn is_done(&self) -> Result<bool>;
+
+    fn wait(&self) -> Result;
+
+    /// Both fences are timed, done, and of one context.
+    fn seconds_since(&self, start: &dyn Fence) -> Result<f64>;
+}
+
+/// Reports a wait's failure, but repeats it first. Memory is reused after a wait, so it must not end
+/// early on a passing failure; a device that keeps failing runs nothing any more.
+pub fn insist(mut wait: impl FnMut() -> Result) -> Result {
+    wait().inspect_err(|_| drop(wait().or_else(|_| wait())))
+}
+
+/// The concrete type behind one of the traits above, where the layers above guarantee it.
+fn concrete<T: Any>(object: &dyn Any) -> &T {
+    object.downcast_ref().expect("objects of two frameworks were mixed")
+}

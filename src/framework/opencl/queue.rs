@@ -1,0 +1,238 @@
+//! OpenCL command queues and events.
+
+use super::api::{Api, Object, check, cl, cl_info};
+use super::context::Shared;
+use crate::error::Result;
+use crate::framework::{Fence, Layout, Pace, Place, Queue, concrete, unsupported};
+use once_cell::sync::OnceCell;
+use opencl_sys::*;
+use std::any::Any;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+pub struct ClQueue {
+    queue: Object,
+    pace: Pace,
+    /// Profiling slows every command down, so timed events go to a queue of their own.
+    timing: OnceCell<Object>,
+    shared: Arc<Shared>,
+}
+
+/// One side of a rectangular copy, as OpenCL wants it.
+struct Rectangle {
+    memory: *mut std::ffi::c_void,
+    origin: [usize; 3],
+    pitch: [usize; 2],
+}
+
+impl Rectangle {
+    fn of(layout: &Layout) -> Self {
+        let row = layout.pitch[0];
+        let pitch = [row, if layout.extent[2] > 1 { layout.pitch[1] } else { 0 }];
+        match layout.place {
+            Place::Host(address) => Self { memory: address as _, origin: [0; 3], pitch },
+            Place::Device { buffer, offset } => Self { memory: buffer as _, origin: [offset, 0, 0], pitch },
+        }
+    }
+
+    fn has_valid_slices(layout: &Layout) -> bool {
+        let [row, slice] = layout.pitch;
+        slice.is_multiple_of(row) && slice / row >= layout.extent[1]
+    }
+}
+
+impl ClQueue {
+    pub fn new(shared: Arc<Shared>, queue: Object, pace: Pace) -> Self {
+        Self { queue, pace, timing: OnceCell::new(), shared }
+    }
+
+    #[inline]
+    pub fn handle(&self) -> cl_command_queue {
+        self.queue.raw()
+    }
+
+    /// Follows each command. The command stands even if this fails, and the next wait flushes again.
+    #[inline]
+    pub fn submit(&self) {
+        if self.pace == Pace::Background {
+            // SAFETY: the queue is alive.
+            unsafe { (self.shared.api.clFlush)(self.handle()) };
+        }
+    }
+
+    /// # Safety
+    /// As for `Queue::copy`.
+    unsafe fn enqueue_copy(&self, dst: Place, src: Place, size: usize, blocking: cl_bool) -> Result {
+        let (api, queue) = (self.shared.api, self.handle());
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            match (dst, src) {
+                (Place::Device { buffer, offset }, Place::Host(host)) => {
+                    cl!(api, clEnqueueWriteBuffer(queue, buffer as _, blocking, offset, size, host as _, 0, null(), null_mut()))
+                }
+                (Place::Host(host), Place::Device { buffer, offset }) => {
+                    cl!(api, clEnqueueReadBuffer(queue, buffer as _, blocking, offset, size, host as _, 0, null(), null_mut()))
+                }
+                (Place::Device { buffer: to, offset: at }, Place::Device { buffer: from, offset }) => {
+                    cl!(api, clEnqueueCopyBuffer(queue, from as _, to as _, offset, at, size, 0, null(), null_mut()))
+                }
+                (Place::Host(_), Place::Host(_)) => unsupported("copy within the host"),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `Queue::copy_strided`.
+    unsafe fn enqueue_rectangle(&self, dst: &Layout, src: &Layout) -> Result {
+        let (api, queue, extent) = (self.shared.api, self.handle(), dst.extent.as_ptr());
+        let (to, from) = (Rectangle::of(dst), Rectangle::of(src));
+        let (to_at, from_at) = (to.origin.as_ptr(), from.origin.as_ptr());
+        let ([to_row, to_slice], [from_row, from_slice]) = (to.pitch, from.pitch);
+        // SAFETY: the caller vouches for both boxes.
+        let code = unsafe {
+            match (dst.place, src.place) {
+                (_, Place::Host(_)) => (api.clEnqueueWriteBufferRect)(
+                    queue, to.memory, CL_FALSE, to_at, from_at, extent, to_row, to_slice, from_row, from_slice,
+                    from.memory, 0, null(), null_mut(),
+                ),
+                (Place::Host(_), _) => (api.clEnqueueReadBufferRect)(
+                    queue, from.memory, CL_FALSE, from_at, to_at, extent, from_row, from_slice, to_row, to_slice,
+                    to.memory, 0, null(), null_mut(),
+                ),
+                _ => (api.clEnqueueCopyBufferRect)(
+                    queue, from.memory, to.memory, from_at, to_at, extent, from_row, from_slice, to_row, to_slice,
+                    0, null(), null_mut(),
+                ),
+            }
+        };
+        // Drivers differ on a box whose last row ends with the buffer while its pitch would not.
+        ensure!(code != CL_INVALID_VALUE, Unsupported, "the driver refused a rectangular copy");
+        check(code, "clEnqueue*BufferRect")
+    }
+
+    /// A marker, flushed so that other queues and the host can wait for it.
+    fn marker(&self, queue: cl_command_queue, after: Option<&ClFence>) -> Result<ClFence> {
+        let (api, mut event, after) = (self.shared.api, null_mut(), after.map(|fence| fence.event.raw()));
+        let (count, list) = after.as_ref().map_or((0, null()), |event| (1, &raw const *event));
+        // SAFETY: queue and event are alive and of one context, and the new reference is ours.
+        unsafe {
+            cl!(api, clEnqueueMarkerWithWaitList(queue, count, list, &mut event))?;
+            let event = Object::new(event, api.clReleaseEvent);
+            cl!(api, clFlush(queue))?;
+            Ok(ClFence { api, event, context: self.shared.context.raw() as usize })
+        }
+    }
+}
+
+impl Queue for ClQueue {
+    fn raw(&self) -> Result<usize> {
+        Ok(self.handle() as usize)
+    }
+
+    unsafe fn copy(&self, dst: Place, src: Place, size: usize) -> Result {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.enqueue_copy(dst, src, size, CL_FALSE) }.map(|()| self.submit())
+    }
+
+    unsafe fn copy_now(&self, dst: Place, src: Place, size: usize) -> Result {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.enqueue_copy(dst, src, size, CL_TRUE) }?;
+        // A blocking write may return once it has taken its source.
+        if dst.host().is_some() { Ok(()) } else { self.finish() }
+    }
+
+    unsafe fn copy_strided(&self, dst: &Layout, src: &Layout) -> Result {
+        let is_one_buffer = matches!((dst.place, src.place), (Place::Device { buffer: a, .. }, Place::Device { buffer: b, .. }) if a == b);
+        if dst.pitch[0].min(src.pitch[0]) < dst.extent[0] || (is_one_buffer && dst.pitch != src.pitch) {
+            return unsupported("copy with such pitches");
+        }
+        // SAFETY: the caller's promise is the same, and covers each slice.
+        let result = unsafe {
+            if Rectangle::has_valid_slices(dst) && Rectangle::has_valid_slices(src) {
+                self.enqueue_rectangle(dst, src)
+            } else {
+                dst.slices().zip(src.slices()).try_for_each(|(to, from)| self.enqueue_rectangle(&to, &from))
+            }
+        };
+        self.submit();
+        result
+    }
+
+    unsafe fn fill(&self, dst: Place, size: usize, pattern: &[u8]) -> Result {
+        let (width, bytes) = (pattern.len(), pattern.as_ptr().cast());
+        match dst {
+            Place::Device { buffer, offset } if width.is_power_of_two() && width <= 128 && offset.is_multiple_of(width) => {
+                // SAFETY: the caller vouches for the range, and the driver copies the pattern.
+                unsafe {
+                    cl!(self.shared.api, clEnqueueFillBuffer(self.handle(), buffer as _, bytes, width, offset, size, 0, null(), null_mut()))
+                }
+                .map(|()| self.submit())
+            }
+            _ => unsupported("fill with such a pattern"),
+        }
+    }
+
+    unsafe fn hold_import(&self, buffer: Place, hold: bool) -> Result {
+        let Some(importer) = &self.shared.importer else { return unsupported("import of memory") };
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { importer.hold(self.handle(), buffer.address() as cl_mem, hold) }
+    }
+
+    fn record(&self) -> Result<Arc<dyn Fence>> {
+        Ok(Arc::new(self.marker(self.handle(), None)?))
+    }
+
+    fn record_timed(&self) -> Result<Arc<dyn Fence>> {
+        let timing = self.timing.get_or_try_init(|| self.shared.create_queue(CL_QUEUE_PROFILING_ENABLE))?;
+        let timed: Arc<dyn Fence> = Arc::new(self.marker(timing.raw(), Some(&self.marker(self.handle(), None)?))?);
+        // Later work must not start before the time is taken.
+        self.wait(&timed)?;
+        Ok(timed)
+    }
+
+    fn wait(&self, fence: &Arc<dyn Fence>) -> Result<bool> {
+        let fence = (&**fence as &dyn Any).downcast_ref::<ClFence>();
+        let Some(fence) = fence.filter(|fence| fence.context == self.shared.context.raw() as usize) else { return Ok(false) };
+        // SAFETY: queue and event are alive, and of one context.
+        unsafe { cl!(self.shared.api, clEnqueueBarrierWithWaitList(self.handle(), 1, &fence.event.raw(), null_mut())) }?;
+        Ok(true)
+    }
+
+    fn finish(&self) -> Result {
+        // SAFETY: the queue is alive.
+        unsafe { cl!(self.shared.api, clFinish(self.handle())) }
+    }
+}
+
+struct ClFence {
+    api: &'static Api,
+    event: Object,
+    context: usize,
+}
+
+impl ClFence {
+    fn nanoseconds(&self) -> Result<cl_ulong> {
+        // SAFETY: the event is alive, and the value has this type.
+        unsafe { cl_info!(info_value, self.api, clGetEventProfilingInfo(self.event.raw(), CL_PROFILING_COMMAND_END)) }
+    }
+}
+
+impl Fence for ClFence {
+    fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is alive, and the value has this type.
+        let status: cl_int =
+            unsafe { cl_info!(info_value, self.api, clGetEventInfo(self.event.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS)) }?;
+        check(status.min(CL_SUCCESS), "a queued command")?;
+        // A status alone is no synchronization point: it promises nothing about memory.
+        if status == CL_COMPLETE { self.wait().map(|()| true) } else { Ok(false) }
+    }
+
+    fn wait(&self) -> Result {
+        // SAFETY: the event is alive.
+        unsafe { cl!(self.api, clWaitForEvents(1, &self.event.raw())) }
+    }
+
+    fn seconds_since(&self, start: &dyn Fence) -> Result<f64> {
+        Ok(self.nanoseconds()?.wrapping_sub(concrete::<Self>(start).nanoseconds()?).cast_signed() as f64 / 1e9)
+    }
+}

@@ -1,0 +1,111 @@
+//! Programs, kernels and launches. A launch that is refused changes nothing.
+#![allow(unsafe_code)]
+
+mod arguments;
+mod grid;
+
+pub use arguments::Argument;
+
+use crate::error::Result;
+use crate::framework::native::{self, NativeFn};
+use crate::framework::{self, Framework, Function, Language};
+use crate::memory::{Use, ordered};
+use crate::registry::Handle;
+use crate::shard::Shard;
+use crate::stream::{Point, Points, Stream, Timeline};
+use crate::sync::SpinLock;
+use crate::tensor::Site;
+use crate::trace;
+use arguments::Bound;
+use smallvec::SmallVec;
+use std::ffi::CStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub struct Program {
+    code: Arc<dyn framework::Program>,
+    site: Arc<Site>,
+}
+
+impl Program {
+    pub fn build(site: Arc<Site>, language: Language, code: &[u8], options: &str) -> Result<Self> {
+        let options = options.trim_start_matches('\u{feff}');
+        Ok(Self { code: site.engine().context.build(language, code, options)?, site })
+    }
+
+    pub fn kernel(&self, name: &CStr) -> Result<Kernel> {
+        Ok(Kernel::new(self.code.clone().function(name)?, name.to_string_lossy().into(), self.site.clone()))
+    }
+}
+
+pub struct Kernel {
+    function: Arc<dyn Function>,
+    name: String,
+    /// Where it may still be running, and the last of these, which most launches only compare.
+    timelines: SpinLock<Vec<Handle>>,
+    last_timeline: AtomicU64,
+    site: Arc<Site>,
+}
+
+impl Kernel {
+    fn new(function: Arc<dyn Function>, name: String, site: Arc<Site>) -> Self {
+        Self { function, name, timelines: SpinLock::default(), last_timeline: 0.into(), site }
+    }
+
+    pub fn from_function(site: Arc<Site>, function: NativeFn) -> Result<Self> {
+        let device = site.engine().device;
+        ensure!(device.framework == Framework::Native, WrongBackend, "a C function cannot run on {device}");
+        Ok(Self::new(native::from_function(function), format!("function {function:p}"), site))
+    }
+
+    #[inline]
+    fn note_launch(&self, timeline: &Timeline) {
+        if self.last_timeline.load(Relaxed) != timeline.handle().0 {
+            let (mut timelines, held) = (self.timelines.lock(), Shard::mine());
+            timelines.retain(|other| *other != timeline.handle() && !Point::open(*other).ended(&held).is_none());
+            timelines.push(timeline.handle());
+            self.last_timeline.store(timeline.handle().0, Relaxed);
+        }
+    }
+
+    /// # Safety
+    /// The kernel touches only what its arguments allow.
+    pub unsafe fn launch(&self, global: [usize; 3], local: [usize; 3], args: &[Argument], stream: Option<&Stream>) -> Result {
+        let (engine, signature, on) = (self.site.engine(), self.function.signature(), stream.map(Stream::timeline));
+        let refused = |error: crate::error::Error| error.during(format_args!("kernel {}", self.name));
+        self.site.check_stream(stream).map_err(refused)?;
+        arguments::check(args, signature, engine).map_err(refused)?;
+        let Some(grid) = grid::resolve(global, local, signature).map_err(refused)? else { return Ok(()) };
+
+        let _span = trace::span("launch", 0, || self.name.clone());
+        let mut bound = Bound::default();
+        bound.lend(args, &self.site)?;
+        let uses: SmallVec<[Use; 4]> = bound.uses().collect::<Result<_>>()?;
+        on.inspect(|timeline| self.note_launch(timeline));
+        let mut has_started = false;
+        let result = ordered(&uses, on, || {
+            engine.on_lane(on, |lane| {
+                arguments::with_driver_args(lane, args, &uses, |args| {
+                    // SAFETY: grid and arguments were checked, the uses keep the memory, and dropping
+                    // the kernel keeps the function.
+                    unsafe { self.function.launch(lane.queue, &grid, args) }.map_err(refused).map(|()| has_started = true)
+                })
+            })
+        });
+        drop(uses);
+        if has_started {
+            bound.commit();
+        }
+        result
+    }
+}
+
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        let mut points = Points::default();
+        self.timelines.get_mut().iter().for_each(|timeline| points.add(Point::open(*timeline).ended(&Shard::mine())));
+        if !points.is_empty() {
+            self.site.engine().streams.retain(points, Box::new(self.function.clone()));
+        }
+    }
+}

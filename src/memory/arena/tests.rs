@@ -1,0 +1,82 @@
+use super::*;
+use crate::registry::Handle;
+use proptest::prelude::*;
+
+const SLAB: usize = 64 * ALIGNMENT;
+
+impl Arena {
+    /// The slabs are tiled without gaps, the bins hold exactly the free ranges, and the sums agree.
+    fn check(&self) {
+        let (mut size, mut used, mut free) = (0, 0, Vec::new());
+        for first in &self.slabs {
+            let (mut index, mut lower, mut address) = (*first, NONE, self.nodes[*first as usize].address);
+            while let Some(node) = self.nodes.get(index as usize) {
+                assert_eq!((node.address, node.lower), (address, lower));
+                let bytes = node.units as usize * ALIGNMENT;
+                if node.is_free { free.push((bin_of(node.units), index)) } else { used += bytes }
+                (size, address, lower, index) = (size + bytes, address + bytes, index, node.higher);
+            }
+        }
+        assert_eq!((size, used), (self.size, self.used));
+
+        let mut listed = Vec::new();
+        for (bin, head) in self.bins.heads.iter().enumerate() {
+            assert_eq!(self.bins.fine[bin / FINE] >> (bin % FINE) & 1 == 1, *head != NONE);
+            assert_eq!(self.bins.coarse >> (bin / FINE) & 1 == 1, self.bins.fine[bin / FINE] != 0);
+            let (mut index, mut previous) = (*head, NONE);
+            while let Some(node) = self.nodes.get(index as usize) {
+                assert_eq!(node.previous, previous);
+                listed.push((bin, index));
+                (previous, index) = (index, node.next);
+            }
+        }
+        free.sort();
+        listed.sort();
+        assert_eq!(free, listed);
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+    #[test]
+    fn ranges_never_overlap_or_lose_a_point(steps in prop::collection::vec((0..5usize, 1..3000usize, 0..4u64), 1..150)) {
+        let mut arena = Arena::default();
+        assert!(arena.add_slab(0, SLAB) && arena.add_slab(SLAB, SLAB));
+        // For each unit: None while it is owned, else what its next owner must wait for.
+        let mut units = [Some(Point::NONE); 128];
+        let mut live = Vec::new();
+        for (tick, (action, size, timeline)) in (1..).zip(steps) {
+            let point = if timeline == 0 { Point::NONE } else { Point { timeline: Handle(timeline), tick } };
+            if action < 2 {
+                let Some(piece) = arena.allocate(size) else { continue };
+                let range = piece.address / ALIGNMENT..(piece.address + size).div_ceil(ALIGNMENT);
+                for unit in &mut units[range.clone()] {
+                    let needed = unit.take().expect("handed out twice");
+                    prop_assert!(needed.is_none() || (needed.timeline == piece.pending.timeline && needed.tick <= piece.pending.tick));
+                }
+                live.push((piece.node, range));
+            } else if action == 4 {
+                arena.merge_strays(&[point]);
+                units.iter_mut().flatten().filter(|unit| unit.timeline == point.timeline).for_each(|unit| *unit = Point::NONE);
+            } else if !live.is_empty() {
+                let (node, range) = live.swap_remove(size % live.len());
+                arena.free(node, point);
+                units[range].fill(Some(point));
+            }
+            arena.check();
+        }
+        live.into_iter().for_each(|(node, _)| arena.free(node, Point::NONE));
+        let points = arena.stray_points();
+        arena.merge_strays(&points);
+        arena.check();
+        prop_assert_eq!(arena.take_idle_slabs().len(), 2);
+    }
+}
+
+#[test]
+fn the_largest_slab_can_be_taken_whole() {
+    let mut arena = Arena::default();
+    assert!(arena.add_slab(4096, LARGEST_SLAB));
+    assert_eq!(arena.allocate(LARGEST_SLAB).map(|piece| piece.address), Some(4096));
+    assert!(arena.allocate(1).is_none());
+}

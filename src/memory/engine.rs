@@ -1,0 +1,141 @@
+//! A started device, and what all backends on it share.
+#![allow(unsafe_code)]
+
+use super::heap::{Heap, Patience, Policy};
+use super::{LARGEST_STAGING, Pool};
+use crate::error::Result;
+use crate::framework::native::{self, Native};
+use crate::framework::{Buffer, Context, Device, Framework, Pace, Queue, Space};
+use crate::process::PerProcess;
+use crate::stream::{Stream, StreamSet, Timeline};
+use crate::sync::{Mutex, SpinLock};
+use once_cell::sync::OnceCell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Weak};
+
+/// Staging holds at most this many slabs of `LARGEST_STAGING` bytes.
+const STAGING_SLABS: usize = 4;
+
+/// Device memory that two frameworks have open, kept by the one that imported it.
+#[derive(Default)]
+pub enum Bridge {
+    #[default]
+    Unbuilt,
+    Impossible,
+    Open { imported: Buffer, exported: Buffer, size: usize },
+}
+
+pub struct Engine {
+    pub device: &'static Device,
+    pub bridge: Mutex<Bridge>,
+    pub(super) staging: Heap,
+    pub(super) scratch: Heap,
+    /// For calls that block. Each has one to itself, so none waits behind unrelated work.
+    pub(super) spare_queues: SpinLock<Vec<Box<dyn Queue>>>,
+    default_stream: OnceCell<Option<Stream>>,
+    pub streams: Arc<StreamSet>,
+    stream_count: Arc<AtomicUsize>,
+    /// The pools that have an owner.
+    pools: Mutex<Vec<Weak<Pool>>>,
+    pub context: Arc<dyn Context>,
+}
+
+struct Engines {
+    native: Arc<Engine>,
+    others: Mutex<Vec<Weak<Engine>>>,
+}
+
+impl Default for Engines {
+    fn default() -> Self {
+        Self { native: Engine::new(native::device(), Arc::new(Native)), others: Mutex::default() }
+    }
+}
+
+static ENGINES: PerProcess<Engines> = PerProcess::new();
+
+impl Engine {
+    fn new(device: &'static Device, context: Arc<dyn Context>) -> Arc<Self> {
+        Arc::new(Self {
+            device,
+            bridge: Mutex::default(),
+            staging: Heap::new(context.clone(), Space::Pinned, Policy::Fixed { slab: LARGEST_STAGING, slabs: STAGING_SLABS }),
+            scratch: Heap::new(context.clone(), Space::Device, Policy::Growing { limit: None }),
+            spare_queues: SpinLock::default(),
+            default_stream: OnceCell::new(),
+            streams: Arc::default(),
+            stream_count: Arc::default(),
+            pools: Mutex::default(),
+            context,
+        })
+    }
+
+    /// Copies between any two kinds of host memory run here.
+    pub fn native() -> &'static Arc<Self> {
+        &ENGINES.get().native
+    }
+
+    /// The engine for `device` in a raw context.
+    ///
+    /// # Safety
+    /// The context holds the device, and outlives the result.
+    pub unsafe fn open(device: &'static Device, context: usize) -> Result<Arc<Self>> {
+        if device.framework == Framework::Native {
+            return Ok(Self::native().clone());
+        }
+        let mut engines = ENGINES.get().others.lock();
+        engines.retain(|engine| engine.strong_count() > 0);
+        let is_it = |engine: &Arc<Self>| std::ptr::eq(engine.device, device) && engine.context.raw() == context;
+        if let Some(engine) = engines.iter().filter_map(Weak::upgrade).find(is_it) {
+            return Ok(engine);
+        }
+        // SAFETY: the caller's promise is the same.
+        let engine = Self::new(device, unsafe { device.open(context) }?);
+        engines.push(Arc::downgrade(&engine));
+        Ok(engine)
+    }
+
+    /// A stream that belongs to `set`, on a new queue unless one is given.
+    pub fn new_stream(&self, set: &Arc<StreamSet>, queue: Option<Box<dyn Queue>>) -> Result<Stream> {
+        let queue = queue.map_or_else(|| self.context.new_queue(Pace::Background), Ok)?;
+        Stream::new(self.context.clone(), queue, self.stream_count.clone(), set.clone())
+    }
+
+    /// Where callers that name no stream put their own work, if the framework has such a place.
+    pub fn default_timeline(&self) -> Result<Option<&Timeline>> {
+        let open = |queue| Stream::new(self.context.clone(), queue, Arc::default(), self.streams.clone());
+        let stream = self.default_stream.get_or_try_init(|| self.context.default_queue().map(open).transpose())?;
+        Ok(stream.as_ref().map(Stream::timeline))
+    }
+
+    pub(super) fn add_pool(&self, pool: &Arc<Pool>) {
+        self.pools.lock().push(Arc::downgrade(pool));
+    }
+
+    pub(super) fn remove_pool(&self, pool: &Arc<Pool>) {
+        let mut pools = self.pools.lock();
+        pools.retain(|other| other.as_ptr() != Arc::as_ptr(pool));
+        if pools.is_empty() {
+            drop(pools);
+            self.release_idle(Patience::Poll);
+        }
+    }
+
+    fn release_idle(&self, patience: Patience) {
+        self.scratch.trim(patience);
+        self.staging.trim(patience);
+        *self.bridge.lock() = Bridge::Unbuilt;
+        self.streams.sweep();
+    }
+
+    /// Returns the engine's own idle memory to the driver.
+    pub fn trim(&self) {
+        self.release_idle(Patience::Poll);
+    }
+
+    /// Returns all idle memory on the device to the driver, for a pool that it refused.
+    pub(super) fn trim_all(&self) {
+        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
+        pools.iter().for_each(|pool| pool.trim());
+        self.release_idle(Patience::Wait);
+    }
+}

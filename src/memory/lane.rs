@@ -1,0 +1,99 @@
+//! The queue that one operation runs on, and the temporary memory that it needs there.
+
+use super::Engine;
+use super::heap::{Heap, Patience, Spot};
+use crate::error::Result;
+use crate::framework::{Device, Framework, Pace, Place, Queue, insist, native};
+use crate::stream::{Points, Timeline};
+use smallvec::SmallVec;
+use std::cell::{Cell, RefCell};
+
+pub const LARGEST_STAGING: usize = 32 << 20;
+/// Direct I/O needs whole pages.
+const STAGING_ALIGNMENT: usize = 4096;
+/// A caller that queues work faster than it runs waits once this much scratch is tied up.
+const PENDING_SCRATCH: usize = 256 << 20;
+
+pub struct Lane<'a> {
+    pub engine: &'a Engine,
+    pub queue: &'a dyn Queue,
+    /// None if the caller waits for the work.
+    timeline: Option<&'a Timeline>,
+    is_finished: Cell<bool>,
+    leases: RefCell<SmallVec<[(&'a Heap, Spot, usize); 2]>>,
+}
+
+impl Engine {
+    /// Runs `work` on `timeline`, which is this engine's; without one, on a spare queue to its end.
+    #[inline]
+    pub fn on_lane<R>(&self, timeline: Option<&Timeline>, work: impl FnOnce(&Lane) -> Result<R>) -> Result<R> {
+        let mut spare = None;
+        let queue = match timeline {
+            Some(timeline) => timeline.queue(),
+            None if self.device.framework == Framework::Native => native::inline_queue(),
+            None => {
+                let queue = self.spare_queues.lock().pop();
+                &**spare.insert(queue.map_or_else(|| self.context.new_queue(Pace::Foreground), Ok)?)
+            }
+        };
+        let lane = Lane { engine: self, queue, timeline, is_finished: Cell::new(false), leases: RefCell::default() };
+        let result = work(&lane);
+        // Also after a failure: what was queued before it still uses the caller's memory.
+        let finished = if timeline.is_some() || lane.is_finished.get() { Ok(()) } else { insist(|| queue.finish()) };
+        drop(lane);
+        if let Some(queue) = spare {
+            self.spare_queues.lock().push(queue);
+        }
+        result.and_then(|value| finished.map(|()| value))
+    }
+}
+
+impl<'a> Lane<'a> {
+    pub fn is_blocking(&self) -> bool {
+        self.timeline.is_none()
+    }
+
+    /// Says that nothing is left in the queue, and that nothing more will be put there.
+    pub fn note_finished(&self) {
+        self.is_finished.set(true);
+    }
+
+    fn lease(&self, heap: &'a Heap, size: usize, patience: Patience) -> Result<Place> {
+        let grant = heap.allocate(size, patience)?;
+        self.leases.borrow_mut().push((heap, grant.spot, size));
+        Ok(heap.place(grant.spot))
+    }
+
+    /// Device memory until the lane's work is over.
+    pub fn scratch(&self, size: usize) -> Result<Place> {
+        if self.engine.scratch.deferred_bytes() > PENDING_SCRATCH {
+            self.engine.scratch.reap(Patience::Wait);
+        }
+        self.lease(&self.engine.scratch, size, Patience::Wait)
+    }
+
+    /// Pinned memory until the lane's work is over, if any is left. It never waits for other streams.
+    pub fn staging(&self, size: usize) -> Option<usize> {
+        let lease = || self.lease(&self.engine.staging, size.next_multiple_of(STAGING_ALIGNMENT), Patience::Poll).ok();
+        let after_own_work = || self.timeline.and_then(|timeline| timeline.now().wait().ok()).and_then(|()| lease());
+        lease().or_else(after_own_work).map(Place::address)
+    }
+
+    /// Lets another framework's device reach staging memory too, if it can.
+    pub fn share_staging(&self, address: usize, device: &'static Device) {
+        self.engine.staging.pin(address, device);
+    }
+}
+
+impl Drop for Lane<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        while let Some((heap, spot, size)) = self.leases.get_mut().pop() {
+            match self.timeline {
+                // Deferred even on the device: the next user must not wait behind this stream.
+                Some(timeline) => heap.defer(spot, size, timeline.now(), Points::default()),
+                None => heap.free(spot, size, Points::default()),
+            }
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! Allocations, and the pools that they come from.
+//!
+//! An `Engine` is a started device, shared by all backends on it. A `Pool` is one backend's memory
+//! there: two `Heap`s, for device and pinned memory, and a `Ledger`. A `Block` from a pool is plain
+//! data; it becomes an `Allocation` once work or views need to share it.
+
+mod allocation;
+mod arena;
+mod engine;
+mod heap;
+mod lane;
+mod ledger;
+mod ordering;
+mod pool;
+mod store;
+
+pub use allocation::{Allocation, View};
+pub use engine::{Bridge, Engine};
+pub use lane::{LARGEST_STAGING, Lane};
+pub use ordering::{Access, Use, has_conflicts, ordered, ordered_job};
+pub use pool::{Block, Pool, PoolOwner, Request, Stats};

@@ -1,0 +1,211 @@
+//! Makes every operation behave as if all earlier ones had finished.
+//!
+//! An operation names its uses. Memory that still owes its zeros gets them, the operation waits for
+//! what conflicts, and if it stays in a queue its own uses are recorded for those that follow.
+#![allow(unsafe_code)]
+
+use super::Allocation;
+use super::allocation::State;
+use crate::error::Result;
+use crate::framework::{Context, Owner, Place, insist};
+use crate::registry::Handle;
+use crate::stream::{Points, Timeline, Visit};
+use smallvec::SmallVec;
+use std::ops::Range;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    ReadWrite,
+    /// Every byte is overwritten, so the old ones do not matter.
+    Discard,
+}
+
+impl Access {
+    #[inline]
+    pub fn writes(self) -> bool {
+        self != Self::Read
+    }
+}
+
+/// A range that lies within its allocation.
+#[derive(Clone)]
+pub struct Use<'a> {
+    pub allocation: &'a Allocation,
+    pub range: Range<usize>,
+    pub access: Access,
+}
+
+impl Use<'_> {
+    #[inline]
+    pub fn place(&self) -> Place {
+        self.allocation.place.after(self.range.start)
+    }
+
+    #[inline]
+    fn reach(&self) -> Range<usize> {
+        if self.allocation.is_divisible { self.range.clone() } else { 0..self.allocation.size }
+    }
+
+    #[inline]
+    fn visit(&self, on: Option<&Timeline>, ends_raw_use: bool) -> Visit {
+        let on = on.map_or(Handle::NONE, Timeline::handle);
+        Visit { range: self.range.clone(), reach: self.reach(), writes: self.access.writes(), on, ends_raw_use }
+    }
+
+    #[inline]
+    fn replaces_all(&self) -> bool {
+        self.access == Access::Discard && self.range.len() == self.allocation.size
+    }
+}
+
+fn wait(points: &Points, on: Option<&Timeline>) -> Result {
+    points.iter().try_for_each(|point| on.map_or_else(|| point.wait(), |timeline| timeline.wait_for(*point)))
+}
+
+/// Under the allocation's lock, so that no other use can come before the zeros.
+#[cold]
+fn zero(allocation: &Allocation, state: &mut State, on: Option<&Timeline>) -> Result {
+    let engine = if allocation.place.host().is_some() { super::Engine::native() } else { allocation.engine() };
+    let on = on.filter(|timeline| timeline.is_on(&engine.context));
+    let (all, mut points) = (Use { allocation, range: 0..allocation.size, access: Access::Discard }, Points::default());
+    state.hazards.conflicts(&all.visit(on, false), &mut points);
+    wait(&points, on)?;
+    // SAFETY: the allocation is alive, and the use is recorded if the fill stays in a queue.
+    engine.on_lane(on, |lane| unsafe { lane.queue.fill(allocation.place, allocation.size, &[0]) })?;
+    if let Some(timeline) = on {
+        state.hazards.record(timeline, timeline.now().tick, all.range, true);
+    }
+    state.needs_zeroing = false;
+    Ok(())
+}
+
+/// What an operation must wait for, and the allocations whose zeroing it makes needless.
+#[derive(Default)]
+struct Plan<'a> {
+    points: Points,
+    unzeroed: SmallVec<[&'a Allocation; 2]>,
+}
+
+impl<'a> Plan<'a> {
+    #[inline]
+    fn gather(&mut self, uses: &[Use<'a>], on: Option<&Timeline>, ends_raw_use: bool) -> Result {
+        // Those that replace everything come last, since the same operation may also read them.
+        for replaces_all in [false, true] {
+            for used in uses.iter().filter(|used| used.replaces_all() == replaces_all && !used.range.is_empty()) {
+                let mut state = used.allocation.state.lock();
+                if state.needs_zeroing && replaces_all {
+                    state.needs_zeroing = false;
+                    self.unzeroed.push(used.allocation);
+                } else if state.needs_zeroing {
+                    zero(used.allocation, &mut state, on)?;
+                }
+                state.hazards.conflicts(&used.visit(on, ends_raw_use), &mut self.points);
+            }
+        }
+        Ok(())
+    }
+
+    /// A write that failed must not leave an earlier owner's bytes to be read.
+    #[inline]
+    fn conclude<R>(&self, result: Result<R>) -> Result<R> {
+        result.inspect_err(|_| self.unzeroed.iter().for_each(|allocation| allocation.state.lock().needs_zeroing = true))
+    }
+}
+
+#[inline]
+fn record(uses: &[Use], timeline: &Timeline) {
+    let tick = timeline.stamp().tick;
+    for used in uses.iter().filter(|used| !used.range.is_empty()) {
+        used.allocation.state.lock().hazards.record(timeline, tick, used.reach(), used.access.writes());
+    }
+}
+
+/// Runs `work` in order. It queues on `on` and nowhere else; without `on`, it is done when it returns.
+#[inline]
+pub fn ordered<R>(uses: &[Use], on: Option<&Timeline>, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    let mut plan = Plan::default();
+    let result = plan.gather(uses, on, on.is_some()).and_then(|()| wait(&plan.points, on)).and_then(|()| {
+        let result = work();
+        // Also after a failure, which may have left a part of the work in the queue.
+        on.inspect(|timeline| record(uses, timeline));
+        result
+    });
+    plan.conclude(result)
+}
+
+/// Runs `job` in order on the thread of the native timeline `on`. The job gets the outcome of its
+/// waits, and its result is the timeline's.
+pub fn ordered_job(uses: &[Use], on: &Timeline, job: impl FnOnce(Result) -> Result + Send + 'static) -> Result {
+    let mut plan = Plan::default();
+    let result = plan.gather(uses, Some(on), true).and_then(|()| {
+        // Now and not in the job, when a fence could come to lie behind work that waits for the job.
+        let fences: Vec<_> = plan.points.iter().filter_map(|point| point.fence().transpose()).collect::<Result<_>>()?;
+        on.queue().run(Box::new(move || job(fences.iter().try_for_each(|fence| insist(|| fence.wait())))))?;
+        record(uses, on);
+        Ok(())
+    });
+    plan.conclude(result)
+}
+
+/// Whether a blocking operation might have to wait. Asks no driver.
+pub fn has_conflicts(uses: &[Use]) -> bool {
+    let mut points = Points::default();
+    uses.iter().for_each(|used| used.allocation.state.lock().hazards.conflicts(&used.visit(None, false), &mut points));
+    !points.is_empty()
+}
+
+impl Use<'_> {
+    /// Waits until the host may use these bytes.
+    pub fn wait(&self) -> Result {
+        ordered(std::slice::from_ref(self), None, || Ok(()))
+    }
+
+    /// Orders earlier work before the caller's own on `on`, or waits for it. Until `end_raw_use`, what
+    /// the caller queues there, or else on the device's default stream, comes before later work.
+    pub fn begin_raw_use(&self, lender: Handle, on: Option<&Timeline>) -> Result {
+        let mut plan = Plan::default();
+        let result = plan.gather(std::slice::from_ref(self), on, false).and_then(|()| wait(&plan.points, on));
+        plan.conclude(result.and_then(|()| self.note_raw_use(lender, on)))
+    }
+
+    /// The second half of `begin_raw_use`, for memory that the library has not touched yet.
+    pub fn note_raw_use(&self, lender: Handle, on: Option<&Timeline>) -> Result {
+        let on = if on.is_some() { on } else { self.allocation.engine().default_timeline()? };
+        if let Some(timeline) = on.filter(|_| !self.range.is_empty()) {
+            let hazards = &mut self.allocation.state.lock().hazards;
+            hazards.open_raw(timeline.handle(), lender, self.range.clone(), self.access.writes());
+        }
+        Ok(())
+    }
+
+    /// What `context`'s kernels take for these bytes, and what keeps that valid.
+    #[inline]
+    pub fn expose_to(&self, context: &dyn Context) -> Result<(usize, Option<Owner>)> {
+        if self.range.is_empty() {
+            return Ok((0, None));
+        }
+        // SAFETY: the range lies within the allocation.
+        unsafe { context.expose(self.place(), self.range.len(), self.range.len() == self.allocation.size) }
+    }
+
+    /// The pointer or `cl_mem` for these bytes, valid until `end_raw_use`.
+    pub fn expose(&self, lender: Handle) -> Result<usize> {
+        let mut state = self.allocation.state.lock();
+        if let Some((raw, _)) = state.exposed.get(&lender.0) {
+            return Ok(*raw);
+        }
+        let (raw, owner) = self.expose_to(&*self.allocation.engine().context)?;
+        state.exposed.extend(owner.map(|owner| (lender.0, (raw, owner))));
+        Ok(raw)
+    }
+}
+
+impl Allocation {
+    pub fn end_raw_use(&self, lender: Handle, range: Range<usize>) {
+        let mut state = self.state.lock();
+        state.hazards.end_raw(lender, range);
+        let _exposed = state.exposed.remove(&lender.0);
+        drop(state);
+    }
+}

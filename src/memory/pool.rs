@@ -1,0 +1,253 @@
+//! One backend's memory on one device.
+//!
+//! A block refers to its pool without counting, which would make all threads write to one cache
+//! line. The owner keeps the pool alive; when it goes, it leaves one reference for each live block.
+#![allow(unsafe_code)]
+
+use super::Engine;
+use super::heap::{Grant, Heap, Patience, Policy, Spot};
+use super::ledger::Ledger;
+use crate::error::{Result, Status};
+use crate::framework::{Device, Framework, Place, Space};
+use crate::shard::Shard;
+use crate::stream::{Point, Points, StreamSet};
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub size: usize,
+    pub space: Space,
+    pub is_zeroed: bool,
+}
+
+#[derive(Default)]
+pub struct Stats {
+    pub live_count: u64,
+    pub live_bytes: u64,
+    pub peak_live_bytes: u64,
+    pub reserved_bytes: u64,
+    pub driver_allocations: u64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+}
+
+pub struct Pool {
+    on_device: Heap,
+    /// None where the device's memory is host memory already.
+    pinned: Option<Box<Heap>>,
+    ledger: Ledger,
+    pub streams: Arc<StreamSet>,
+    pub engine: Arc<Engine>,
+}
+
+impl Pool {
+    #[inline(always)]
+    fn heap(&self, space: Space) -> &Heap {
+        match (space, &self.pinned) {
+            (Space::Pinned, Some(pinned)) => pinned,
+            _ => &self.on_device,
+        }
+    }
+
+    fn heaps(&self) -> impl Iterator<Item = &Heap> {
+        self.pinned.as_deref().into_iter().chain([&self.on_device])
+    }
+
+    /// The largest device allocation that could ever succeed.
+    pub fn capacity(&self) -> usize {
+        self.on_device.capacity()
+    }
+
+    pub fn trim(&self) {
+        self.heaps().for_each(|heap| heap.trim(Patience::Wait));
+        self.streams.sweep();
+    }
+
+    #[inline]
+    pub fn count_traffic(&self, shard: &mut Shard, bytes_in: usize, bytes_out: usize) {
+        let tally = self.ledger.tally(shard);
+        tally.bytes_in += bytes_in as u64;
+        tally.bytes_out += bytes_out as u64;
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut stats = Stats::default();
+        self.ledger.for_each(|tally| {
+            stats.live_count += tally.count as u64;
+            stats.live_bytes += tally.bytes as u64;
+            stats.peak_live_bytes += tally.allowance as u64;
+            stats.bytes_in += tally.bytes_in;
+            stats.bytes_out += tally.bytes_out;
+        });
+        for heap in self.heaps() {
+            stats.reserved_bytes += heap.reserved.load(Relaxed) as u64;
+            stats.driver_allocations += heap.driver_allocations.load(Relaxed) as u64;
+        }
+        stats
+    }
+}
+
+/// The only way to allocate from a pool.
+pub struct PoolOwner(Arc<Pool>);
+
+impl PoolOwner {
+    pub fn new(engine: Arc<Engine>, limit: Option<usize>) -> Self {
+        let heap = |space, limit| Heap::new(engine.context.clone(), space, Policy::Growing { limit });
+        let pinned = (engine.device.framework != Framework::Native).then(|| Box::new(heap(Space::Pinned, None)));
+        let on_device = heap(Space::Device, limit);
+        let pool = Arc::new(Pool { on_device, pinned, ledger: Ledger::default(), streams: Arc::default(), engine });
+        pool.engine.add_pool(&pool);
+        Self(pool)
+    }
+
+    pub fn share(&self) -> Arc<Pool> {
+        self.0.clone()
+    }
+
+    #[inline(always)]
+    fn block(&self, request: Request, grant: Grant, tally: usize) -> Block {
+        Block {
+            pool: NonNull::new(Arc::as_ptr(&self.0).cast_mut()).expect("an Arc is not null"),
+            size: request.size,
+            pending: grant.pending,
+            spot: grant.spot,
+            tally: tally as u8,
+            space: request.space,
+            needs_zeroing: request.is_zeroed && !grant.is_zeroed,
+        }
+    }
+
+    /// Succeeds if it needs nothing but the shard.
+    #[inline(always)]
+    pub fn allocate_in(&self, shard: &mut Shard, request: Request) -> Option<Block> {
+        if !self.ledger.has_room(shard, request.size) {
+            return None;
+        }
+        let grant = self.heap(request.space).allocate_in(shard, request.size)?;
+        self.ledger.add(shard, request.size);
+        Some(self.block(request, grant, shard.index()))
+    }
+
+    pub fn allocate(&self, request: Request) -> Result<Block> {
+        let (heap, size) = (self.heap(request.space), request.size);
+        let grant = if size == 0 {
+            Grant { spot: Spot::NOWHERE, pending: Point::NONE, is_zeroed: true }
+        } else {
+            heap.allocate(size, Patience::Wait).or_else(|error| {
+                if error.status() != Status::OutOfMemory || !heap.is_within_limit(size) {
+                    return Err(error);
+                }
+                // The driver is full, perhaps of what others on this device have cached.
+                self.engine.trim_all();
+                heap.allocate(size, Patience::Wait)
+            })?
+        };
+        Ok(self.block(request, grant, self.ledger.add_and_deal(size)))
+    }
+
+    /// Whether only the driver, and not the limit, can have refused `size` device bytes.
+    pub fn is_within_limit(&self, size: usize) -> bool {
+        self.on_device.is_within_limit(size)
+    }
+}
+
+impl std::ops::Deref for PoolOwner {
+    type Target = Pool;
+    #[inline(always)]
+    fn deref(&self) -> &Pool {
+        &self.0
+    }
+}
+
+impl Drop for PoolOwner {
+    fn drop(&mut self) {
+        self.ledger.for_each(|tally| {
+            tally.is_closed = true;
+            (0..tally.count).for_each(|_| std::mem::forget(self.share()));
+        });
+        self.heaps().for_each(|heap| heap.trim(Patience::Poll));
+        self.engine.remove_pool(&self.0);
+    }
+}
+
+/// Memory from a pool, which gets it back on drop.
+pub struct Block {
+    pool: NonNull<Pool>,
+    pub size: usize,
+    /// What an earlier owner left running on it, or open raw use by this one.
+    pub pending: Point,
+    spot: Spot,
+    /// The shard whose tally counts it.
+    tally: u8,
+    pub space: Space,
+    pub needs_zeroing: bool,
+}
+
+// SAFETY: the pointer stands for a shared reference to a pool, which is `Sync`.
+unsafe impl Send for Block {}
+// SAFETY: likewise.
+unsafe impl Sync for Block {}
+
+impl Block {
+    #[inline(always)]
+    pub fn pool(&self) -> &Pool {
+        // SAFETY: the pool outlives every block that its ledger counts.
+        unsafe { self.pool.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn place(&self) -> Place {
+        self.pool().heap(self.space).place(self.spot)
+    }
+
+    /// Lets `device` copy to and from this host memory directly, if it can.
+    pub fn pin(&self, device: &'static Device) {
+        self.pool().heap(self.space).pin(self.spot.address, device);
+    }
+
+    /// Frees the block and releases the shard, which is all that most blocks need.
+    #[inline(always)]
+    pub fn free_in(self, mut shard: Shard) {
+        let pool = self.pool();
+        let pending = if self.pending.is_none() { Point::NONE } else { self.pending.ended(&shard) };
+        if usize::from(self.tally) == shard.index()
+            && !pool.ledger.tally(&mut shard).is_closed
+            && pool.heap(self.space).free_in(&mut shard, self.spot, pending)
+        {
+            pool.ledger.remove(&mut shard, self.size);
+            return std::mem::forget(self);
+        }
+        drop(shard);
+    }
+
+    /// Frees the block, on which the work before `points` may still be running.
+    pub fn free_after(self, points: Points) {
+        ManuallyDrop::new(self).release(points);
+    }
+
+    /// Must be the block's last use.
+    fn release(&self, points: Points) {
+        let (pool, heap) = (self.pool(), self.pool().heap(self.space));
+        if self.size > 0 {
+            heap.free(self.spot, self.size, points);
+        }
+        if pool.ledger.remove(&mut Shard::lock(self.tally.into()), self.size) {
+            // Nothing will be allocated here again.
+            heap.trim(Patience::Poll);
+            // SAFETY: the owner left one reference for this block.
+            unsafe { Arc::decrement_strong_count(self.pool.as_ptr()) };
+        }
+    }
+}
+
+impl Drop for Block {
+    #[inline(never)]
+    fn drop(&mut self) {
+        let mut points = Points::default();
+        points.add(self.pending.ended(&Shard::mine()));
+        self.release(points);
+    }
+}

@@ -1,0 +1,98 @@
+//! Living inside someone else's process: forks, exit, signals, panics and settings.
+#![allow(unsafe_code)]
+
+use crate::error::Result;
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
+
+static EPOCH: AtomicU32 = AtomicU32::new(0);
+
+/// How many forks lie between the process that loaded the library and this one.
+#[inline(always)]
+pub fn epoch() -> u32 {
+    EPOCH.load(Relaxed)
+}
+
+/// Runs once, when the library is loaded.
+pub fn prepare() {
+    extern "C" fn in_child() {
+        EPOCH.fetch_add(1, Relaxed);
+        crate::shard::unlock_all();
+    }
+    // SAFETY: the handler only stores to atomics, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+
+    // A static link may share the hook with the program's own Rust code, whose panics still print.
+    let print = std::panic::take_hook();
+    let source_folder = file!().trim_end_matches("process.rs");
+    std::panic::set_hook(Box::new(move |panic| {
+        if cfg!(test) || !panic.location().is_some_and(|at| at.file().starts_with(source_folder)) {
+            print(panic);
+        }
+    }));
+}
+
+/// A lazy static that a forked child makes anew, leaving the parent's copy untouched.
+pub struct PerProcess<T>(AtomicPtr<(u32, T)>, PhantomData<T>);
+
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
+    }
+
+    pub fn get(&'static self) -> &'static T {
+        loop {
+            let current = self.0.load(Acquire);
+            // SAFETY: published values are leaked, so the pointer is null or valid for good.
+            if let Some((_, value)) = unsafe { current.as_ref() }.filter(|(made_in, _)| *made_in == epoch()) {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((epoch(), T::default())));
+            if self.0.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: the box lost the race, so no other thread has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the handler stays callable.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Starts a thread that leaves the process's signals to the program's own threads.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
+    // Native kernels run on these threads, and C code expects the usual stack.
+    let builder = std::thread::Builder::new().name(name.into()).stack_size(8 << 20);
+    // SAFETY: the sets are plain data, and the caller's mask is put back once it has been inherited.
+    let thread = unsafe {
+        let (mut blocked, mut callers) = std::mem::zeroed();
+        libc::sigfillset(&mut blocked);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGPROF] {
+            libc::sigdelset(&mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut callers);
+        let thread = builder.spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &callers, std::ptr::null_mut());
+        thread
+    };
+    thread.map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))
+}
+
+/// An environment variable, trimmed and in lower case. Empty counts as unset.
+pub fn setting(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_lowercase();
+    (!value.is_empty()).then_some(value)
+}
+
+/// An environment variable that turns something on or off.
+pub fn switch(name: &str) -> Option<bool> {
+    setting(name).map(|value| !matches!(value.as_str(), "0" | "off" | "no" | "false"))
+}
+
+pub fn thread_id() -> i32 {
+    // SAFETY: the call takes nothing and cannot fail.
+    unsafe { libc::syscall(libc::SYS_gettid) as i32 }
+}

@@ -1,0 +1,79 @@
+//! The timelines of one owner, kept until their work is done.
+
+use super::{Point, Points, Timeline};
+use crate::error::Result;
+use crate::framework::{Context, Owner, Queue};
+use crate::sync::Mutex;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+#[derive(Default)]
+struct Members {
+    open: BTreeMap<u64, Arc<Timeline>>,
+    closed: Vec<Arc<Timeline>>,
+    /// Things that queued work still needs.
+    retained: Vec<(Points, Owner)>,
+}
+
+/// Dropping it waits for what is left.
+#[derive(Default)]
+pub struct StreamSet(Mutex<Members>);
+
+impl StreamSet {
+    pub(super) fn open(&self, context: Arc<dyn Context>, queue: Box<dyn Queue>, siblings: Arc<AtomicUsize>) -> Result<Arc<Timeline>> {
+        static EXIT_HANDLERS: [std::sync::Once; 3] = [const { std::sync::Once::new() }; 3];
+        // Once for each driver, since a handler runs before those that were registered earlier.
+        EXIT_HANDLERS[context.device().framework as usize].call_once(|| crate::process::at_exit(super::drain_at_exit));
+        let timeline = Timeline::open(context, queue, siblings)?;
+        self.0.lock().open.insert(timeline.handle().0, timeline.clone());
+        Ok(timeline)
+    }
+
+    pub(super) fn close(&self, timeline: &Arc<Timeline>) {
+        timeline.close();
+        let mut members = self.0.lock();
+        members.open.remove(&timeline.handle().0);
+        members.closed.push(timeline.clone());
+        drop(members);
+        self.sweep();
+    }
+
+    /// Drops `owner` some time after `points` are over.
+    pub fn retain(&self, points: Points, owner: Owner) {
+        self.0.lock().retained.push((points, owner));
+        self.sweep();
+    }
+
+    /// Lets go of what has finished.
+    pub fn sweep(&self) {
+        let mut members = self.0.lock();
+        let closed: Vec<_> = members.closed.extract_if(.., |timeline| timeline.end().is_over()).collect();
+        let is_over = |(points, _): &mut (Points, Owner)| points.iter().all(|point| point.is_over());
+        let _released: Vec<_> = members.retained.extract_if(.., is_over).collect();
+        drop(members);
+        closed.iter().for_each(|timeline| timeline.forget());
+    }
+
+    /// Waits for everything queued so far, and reports the first failure.
+    pub fn synchronize(&self) -> Result {
+        let members = self.0.lock();
+        let open = members.open.values().map(|timeline| timeline.now());
+        let points: Vec<Point> = open.chain(members.closed.iter().map(|timeline| timeline.end())).collect();
+        drop(members);
+        let results: Vec<_> = points.into_iter().map(Point::wait).collect();
+        self.sweep();
+        results.into_iter().collect()
+    }
+}
+
+impl Drop for StreamSet {
+    fn drop(&mut self) {
+        let members = self.0.get_mut();
+        members.retained.iter().flat_map(|(points, _)| points.iter()).for_each(|point| point.settle());
+        for timeline in &members.closed {
+            timeline.end().settle();
+            timeline.forget();
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Arrays that are copied to whichever backend asks for them.
+//!
+//! A `Tensor` is a shape over a range of a `Storage`. The storage has rooms: allocations on `Site`s,
+//! each for some range, and each knowing which of its bytes are up to date. Bytes that were never
+//! written are zeros, and need no room at all. Every other byte is valid in at least one room.
+//!
+//! A storage's lock is never held while a pool is asked for room on a site that may evict, so
+//! eviction can wait for any storage.
+
+pub mod dlpack;
+mod eviction;
+mod loan;
+mod operand;
+mod rooms;
+mod site;
+mod storage;
+
+pub use loan::Loan;
+pub use operand::{Backing, Held, Operand};
+pub use site::Site;
+
+use crate::error::Result;
+use crate::memory::Access;
+use smallvec::SmallVec;
+use std::ops::Range;
+use std::sync::Arc;
+use storage::Storage;
+
+pub const MAX_RANK: usize = 16;
+
+/// An element type, in DLPack's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dtype {
+    pub code: u8,
+    pub bits: u8,
+}
+
+impl Dtype {
+    pub const U8: Self = Self { code: 1, bits: 8 };
+    pub const U16: Self = Self { code: 1, bits: 16 };
+    pub const U32: Self = Self { code: 1, bits: 32 };
+    pub const U64: Self = Self { code: 1, bits: 64 };
+    pub const I8: Self = Self { code: 0, bits: 8 };
+    pub const I16: Self = Self { code: 0, bits: 16 };
+    pub const I32: Self = Self { code: 0, bits: 32 };
+    pub const I64: Self = Self { code: 0, bits: 64 };
+    pub const F16: Self = Self { code: 2, bits: 16 };
+    pub const BF16: Self = Self { code: 4, bits: 16 };
+    pub const F32: Self = Self { code: 2, bits: 32 };
+    pub const F64: Self = Self { code: 2, bits: 64 };
+    pub const C64: Self = Self { code: 5, bits: 64 };
+    pub const C128: Self = Self { code: 5, bits: 128 };
+    pub const BOOL: Self = Self { code: 6, bits: 8 };
+    /// The finite variant, `float8_e4m3fn`, which is the one that GPUs have.
+    pub const F8_E4M3: Self = Self { code: 10, bits: 8 };
+    pub const F8_E5M2: Self = Self { code: 12, bits: 8 };
+
+    pub fn size(self) -> usize {
+        usize::from(self.bits / 8)
+    }
+}
+
+pub struct Tensor {
+    storage: Arc<Storage>,
+    pub range: Range<usize>,
+    pub dtype: Dtype,
+    pub shape: SmallVec<[usize; 4]>,
+}
+
+fn size_of_shape(dtype: Dtype, shape: &[usize]) -> Result<usize> {
+    ensure!(shape.len() <= MAX_RANK, InvalidArgument, "rank {} is more than {MAX_RANK}", shape.len());
+    // An empty tensor's strides must not overflow either.
+    let stride = shape.iter().try_fold(dtype.size(), |size, extent| size.checked_mul((*extent).max(1)));
+    let size = stride.filter(|size| isize::try_from(*size).is_ok()).ok_or_else(|| {
+        error!(InvalidArgument, "the size of shape {shape:?} with elements of {} bytes overflows", dtype.size())
+    })?;
+    Ok(if shape.contains(&0) { 0 } else { size })
+}
+
+impl Tensor {
+    pub fn zeros(dtype: Dtype, shape: &[usize]) -> Result<Self> {
+        Ok(Self { range: 0..size_of_shape(dtype, shape)?, storage: Storage::new(false), dtype, shape: shape.into() })
+    }
+
+    pub fn slice(&self, begin: usize, end: usize) -> Result<Self> {
+        let Some(&extent) = self.shape.first() else { return Err(error!(InvalidArgument, "a tensor of rank 0 has no axis to slice")) };
+        ensure!(begin <= end && end <= extent, OutOfRange, "slice {begin}..{end} is not within an extent of {extent}");
+        let (step, mut shape) = (self.range.len().checked_div(extent).unwrap_or(0), self.shape.clone());
+        shape[0] = end - begin;
+        let range = self.range.start + begin * step..self.range.start + end * step;
+        Ok(Self { storage: self.storage.clone(), range, dtype: self.dtype, shape })
+    }
+
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let (size, held) = (size_of_shape(self.dtype, shape)?, self.range.len());
+        ensure!(size == held, InvalidArgument, "shape {shape:?} has {size} bytes, but {:?} has {held}", self.shape);
+        Ok(Self { storage: self.storage.clone(), range: self.range.clone(), dtype: self.dtype, shape: shape.into() })
+    }
+
+    pub fn label(&self) -> Option<Box<str>> {
+        self.storage.label()
+    }
+
+    /// Lends the bytes on `site`. For a write, copies elsewhere are outdated from now on.
+    #[inline]
+    pub fn acquire(&self, site: &Arc<Site>, access: Access) -> Result<Loan> {
+        Loan::begin(self, site, access, true)
+    }
+
+    /// The same, but copies elsewhere stay valid unless the loan is committed.
+    #[inline]
+    pub fn reserve(&self, site: &Arc<Site>, access: Access) -> Result<Loan> {
+        Loan::begin(self, site, access, false)
+    }
+
+    pub fn prefetch(&self, site: &Arc<Site>) -> Result {
+        self.storage.prefetch(&self.range, site)
+    }
+
+    pub fn evict(&self, site: &Arc<Site>) -> Result {
+        self.storage.evict(&self.range, site)
+    }
+}

@@ -1,0 +1,197 @@
+//! Many pieces in one trip through the pipeline.
+
+use super::pipeline::{self, DeviceSide, HostSide};
+use super::route::{End, Route};
+use super::sides::Scratch;
+use super::Direction;
+use crate::error::{Result, Status, try_with_capacity};
+use crate::framework::native::bytes::{self, Stores, copy_here};
+use crate::framework::{Layout, Piece, Place, TABLE_BYTES_PER_PIECE};
+use crate::memory::{Engine, Lane, Use, ordered};
+use crate::shard::Shard;
+use crate::trace;
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// One trip takes this many spans, which bounds its table.
+const SPANS_PER_TRIP: usize = 1 << 16;
+/// Longer pieces are cut, so that the device's threads share a list evenly.
+const LONGEST_SPAN: usize = 256 << 10;
+/// A piece this long gains nothing from company.
+const ALONE_FROM: usize = 32 << 20;
+
+struct Span {
+    inner: Place,
+    host: usize,
+    /// Where it ends in the packed form.
+    end: usize,
+}
+
+/// Spans whose memory is valid for the length of the call.
+#[derive(Default)]
+struct Trip(Vec<Span>);
+
+impl Trip {
+    fn size(&self) -> usize {
+        self.0.last().map_or(0, |span| span.end)
+    }
+
+    /// For each span in `packed`: its two places, its offset from the start of `packed`, and its size.
+    fn parts(&self, packed: Range<usize>) -> impl Iterator<Item = (Place, usize, usize, usize)> {
+        let first = self.0.partition_point(|span| span.end <= packed.start);
+        let mut start = first.checked_sub(1).map_or(0, |before| self.0[before].end);
+        self.0[first..].iter().map_while(move |span| {
+            let (from, to) = (start.max(packed.start), span.end.min(packed.end));
+            let skipped = from - std::mem::replace(&mut start, span.end);
+            (from < to).then(|| (span.inner.after(skipped), span.host + skipped, from - packed.start, to - from))
+        })
+    }
+
+    /// Copies the spans, which are all of `engine`, and forgets them.
+    fn run(&mut self, engine: &Engine, direction: Direction) -> Result {
+        let size = self.size();
+        let result = match self.0.first().map(|span| span.inner) {
+            None => Ok(()),
+            Some(Place::Host(_)) => {
+                self.copy_on_host(direction);
+                Ok(())
+            }
+            Some(_) if engine.device.traits.shares_host_memory => engine.on_lane(None, |lane| {
+                self.parts(0..size).try_for_each(|(inner, host, _, size)| {
+                    let (dst, src) = direction.arrange(inner, Place::Host(host));
+                    // SAFETY: both are valid until the lane has finished.
+                    unsafe { lane.queue.copy(dst, src, size) }
+                })
+            }),
+            Some(_) => engine.on_lane(None, |lane| pipeline::run(lane, direction, size, self, &Scatter::new(lane, self))),
+        };
+        self.0.clear();
+        result
+    }
+
+    fn copy_on_host(&self, direction: Direction) {
+        let (size, stores) = (self.size(), Stores::for_size(self.size()));
+        bytes::in_shares(size, bytes::SHARE, |share| {
+            for (inner, host, _, size) in self.parts(share) {
+                let (dst, src) = direction.arrange(inner.address(), host);
+                // SAFETY: both are valid, and no two destinations overlap.
+                unsafe { copy_here(dst, src, size, stores) };
+            }
+            bytes::publish(stores);
+        });
+    }
+}
+
+impl HostSide for Trip {
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result {
+        for (_, host, offset, size) in self.parts(packed) {
+            let (dst, src) = direction.arrange(staging + offset, host);
+            // SAFETY: the span is valid, and the pipeline gave this thread that much staging.
+            unsafe { copy_here(dst, src, size, stores) };
+        }
+        Ok(())
+    }
+}
+
+struct Scatter<'a> {
+    trip: &'a Trip,
+    scratch: Scratch,
+    /// Pinned memory that no list has used yet.
+    table: Cell<Option<Range<usize>>>,
+}
+
+impl<'a> Scatter<'a> {
+    fn new(lane: &Lane, trip: &'a Trip) -> Self {
+        // Each piece of the pipeline may cut one span in two.
+        let room = (trip.0.len() + trip.size() / pipeline::SMALLEST_GRANULE + 1) * TABLE_BYTES_PER_PIECE;
+        let table = lane.staging(room).map(|table| table..table + room);
+        Self { trip, scratch: Scratch::lease(lane, trip.size()), table: Cell::new(table) }
+    }
+
+    fn take_table(&self, pieces: usize) -> Option<usize> {
+        let free = self.table.take().filter(|free| free.len() >= pieces * TABLE_BYTES_PER_PIECE)?;
+        self.table.set(Some(free.start + pieces * TABLE_BYTES_PER_PIECE..free.end));
+        Some(free.start)
+    }
+}
+
+impl DeviceSide for Scatter<'_> {
+    fn enqueue(&self, lane: &Lane, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
+        self.scratch.pass(lane, direction, staging, packed.len(), |between| {
+            let piece = |(inner, _, offset, size)| {
+                let (dst, src) = direction.arrange(inner, between.after(offset));
+                Piece { dst, src, size }
+            };
+            let pieces: Vec<_> = self.trip.parts(packed.clone()).map(piece).collect();
+            let table = self.take_table(pieces.len()).filter(|_| between.host().is_none());
+            // SAFETY: spans, scratch and table are valid until the lane has finished.
+            unsafe {
+                match table.map(|table| lane.queue.copy_list(&pieces, table)) {
+                    Some(Err(error)) if error.status() != Status::Unsupported => Err(error),
+                    Some(Ok(())) => Ok(()),
+                    _ => pieces.iter().try_for_each(|piece| lane.queue.copy(piece.dst, piece.src, piece.size)),
+                }
+            }
+        })
+    }
+}
+
+/// Whether any two of the ranges share a byte.
+fn any_overlap(ranges: impl ExactSizeIterator<Item = (Place, usize)>) -> Result<bool> {
+    let mut sorted = try_with_capacity(ranges.len())?;
+    // One number for each place sorts several times faster than the places would.
+    let key = |place| match place {
+        Place::Host(address) => address as u128,
+        Place::Device { buffer, offset } => (buffer as u128) << 64 | offset as u128,
+    };
+    sorted.extend(ranges.filter(|(_, size)| *size > 0).map(|(place, size)| (key(place), size)));
+    sorted.sort_unstable_by_key(|(start, _)| *start);
+    Ok(sorted.windows(2).any(|pair| pair[0].0 + pair[0].1 as u128 > pair[1].0))
+}
+
+fn copy_alone(direction: Direction, used: &Use, host: usize) -> Result {
+    let inner = End::new(Layout::linear(used.place(), used.range.len()), Some(used.allocation));
+    let (dst, src) = direction.arrange(inner, End::new(Layout::linear(Place::Host(host), used.range.len()), None));
+    Route::choose(dst, src).run(None)
+}
+
+/// Where destinations overlap, the later segment wins.
+///
+/// # Safety
+/// Each host address is valid for the size of the use at its index until this returns.
+pub unsafe fn copy_batch(direction: Direction, uses: &[Use], hosts: &[usize]) -> Result {
+    let _span = trace::span("transfer", uses.iter().map(|used| used.range.len()).sum(), || "batch".into());
+    let pieces = || uses.iter().zip(hosts.iter().copied());
+    let destination = |(used, host): (&Use, usize)| (direction.arrange(used.place(), Place::Host(host)).0, used.range.len());
+    let keeps_order = uses.len() <= 2 || any_overlap(pieces().map(destination))?;
+    ordered(uses, None, || {
+        let mut trips: Vec<(&Arc<Engine>, Trip)> = Vec::new();
+        for (used, host) in pieces().filter(|(used, _)| !used.range.is_empty()) {
+            let (place, size) = (used.place(), used.range.len());
+            if keeps_order || size >= ALONE_FROM || place.overlaps(size, Place::Host(host), size) {
+                copy_alone(direction, used, host)?;
+                continue;
+            }
+            let engine = if place.host().is_some() { Engine::native() } else { used.allocation.engine() };
+            let index = trips.iter().position(|(other, _)| Arc::ptr_eq(other, engine)).unwrap_or_else(|| {
+                trips.push((engine, Trip(Vec::with_capacity(uses.len().min(SPANS_PER_TRIP)))));
+                trips.len() - 1
+            });
+            let trip = &mut trips[index].1;
+            let before = trip.size();
+            for at in (0..size).step_by(LONGEST_SPAN) {
+                trip.0.push(Span { inner: place.after(at), host: host + at, end: before + size.min(at + LONGEST_SPAN) });
+            }
+            if trip.0.len() >= SPANS_PER_TRIP {
+                trip.run(engine, direction)?;
+            }
+        }
+        trips.iter_mut().try_for_each(|(engine, trip)| trip.run(engine, direction))
+    })?;
+    for run in uses.chunk_by(|a, b| std::ptr::eq(a.allocation.pool(), b.allocation.pool())) {
+        let (bytes_in, bytes_out) = direction.arrange(run.iter().map(|used| used.range.len()).sum(), 0);
+        run[0].allocation.pool().count_traffic(&mut Shard::mine(), bytes_in, bytes_out);
+    }
+    Ok(())
+}

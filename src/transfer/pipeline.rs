@@ -1,0 +1,231 @@
+//! Moves bytes between the host and a device through a ring of pinned memory.
+//!
+//! The transfer is one packed run of bytes, cut into granules. Threads claim granules in order and
+//! copy them between the ring and the host's side. The calling thread alone talks to the driver: it
+//! queues pieces of several granules, and opens further granules to the threads as fences pass.
+//! With nothing else to do it copies too, so one core is enough.
+
+use super::Direction;
+use crate::error::{Error, Result};
+use crate::framework::native::Pages;
+use crate::framework::native::bytes::{COPY_THREADS, Stores, publish};
+use crate::framework::{Fence, insist};
+use crate::memory::{LARGEST_STAGING, Lane};
+use crate::shard::Padded;
+use crate::sync::{Backoff, poll};
+use crate::workers::{self, Crew};
+use once_cell::sync::OnceCell;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+pub fn knob(name: &str, default: usize) -> usize {
+    static K: OnceCell<std::collections::HashMap<String, usize>> = OnceCell::new();
+    let k = K.get_or_init(|| std::env::var("KNOBS").unwrap_or_default().split(',').filter_map(|kv| kv.split_once('=')).map(|(k, v)| (k.to_string(), v.parse().unwrap())).collect());
+    if k.is_empty() { default } else { k.get(name).copied().unwrap_or(default) }
+}
+
+pub const SMALLEST_GRANULE: usize = 32 << 10;
+const LARGEST_GRANULE: usize = 256 << 10;
+/// The bus idles for microseconds between pieces, but the first and last cannot overlap with
+/// copying. So pieces grow from the start, and shrink towards the end.
+const SMALLEST_PIECE: usize = 256 << 10;
+pub const LARGEST_PIECE: usize = 8 << 20;
+const SMALLEST_RING: usize = 2 << 20;
+
+pub trait HostSide: Sync {
+    /// Copies these packed bytes to staging, or for `Out` from it.
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result;
+}
+
+pub trait DeviceSide {
+    /// Queues the copy of these packed bytes from staging, or for `Out` to it.
+    fn enqueue(&self, lane: &Lane, direction: Direction, packed: Range<usize>, staging: usize) -> Result;
+}
+
+/// What the threads share. Counts are in granules.
+struct Ring<'a> {
+    host: &'a dyn HostSide,
+    direction: Direction,
+    stores: Stores,
+    size: usize,
+    granule: usize,
+    count: usize,
+    address: usize,
+    /// For each slot, one more than the last granule that a thread finished there.
+    slots: Box<[AtomicUsize]>,
+    claimed: Padded<AtomicUsize>,
+    /// Granules below this may be claimed.
+    open: Padded<AtomicUsize>,
+    failure: OnceCell<Error>,
+}
+
+impl Ring<'_> {
+    fn bytes(&self, granules: Range<usize>) -> Range<usize> {
+        granules.start * self.granule..self.size.min(granules.end * self.granule)
+    }
+
+    fn staging(&self, granule: usize) -> usize {
+        self.address + granule % self.slots.len() * self.granule
+    }
+
+    fn is_over(&self) -> bool {
+        self.claimed.0.load(Relaxed) == self.count || self.failure.get().is_some()
+    }
+
+    fn backlog(&self) -> usize {
+        self.open.0.load(Acquire).saturating_sub(self.claimed.0.load(Relaxed))
+    }
+
+    /// False if no granule is open.
+    fn copy_one(&self) -> bool {
+        let claim = |next| (next < self.open.0.load(Acquire)).then_some(next + 1);
+        let Ok(granule) = self.claimed.0.fetch_update(Relaxed, Relaxed, claim) else { return false };
+        let copied = self.host.exchange(self.direction, self.bytes(granule..granule + 1), self.staging(granule), self.stores);
+        publish(self.stores);
+        match copied {
+            Ok(()) => self.slots[granule % self.slots.len()].store(granule + 1, Release),
+            Err(error) => drop(self.failure.set(error)),
+        }
+        true
+    }
+
+    /// Leaves when the device stalls; the leader invites helpers again when it moves.
+    fn help(&self) {
+        while poll(workers::LINGER, || self.is_over() || self.backlog() > 0) && !self.is_over() {
+            self.copy_one();
+        }
+    }
+}
+
+struct Leader<'a, 'lane> {
+    ring: &'a Ring<'a>,
+    lane: &'a Lane<'lane>,
+    device: &'a dyn DeviceSide,
+    crew: &'a Crew<'a>,
+    helpers: usize,
+    /// Granules below this are copied on the host's side.
+    copied: usize,
+    /// Granules below this are in the queue.
+    queued: usize,
+    /// Fences, each with the value that `Ring::open` takes when it has passed.
+    in_flight: VecDeque<(usize, Arc<dyn Fence>)>,
+}
+
+impl Leader<'_, '_> {
+    fn is_upload(&self) -> bool {
+        self.ring.direction == Direction::In
+    }
+
+    /// The end of the next piece, if it can be queued now.
+    fn next_piece(&self) -> Option<usize> {
+        let (ring, slots) = (self.ring, self.ring.slots.len());
+        let limit = if self.is_upload() { self.copied } else { self.copied + slots };
+        let largest = (knob("piece", 4096) * 1024 / ring.granule).min(slots.div_ceil(if slots < ring.count { 4 } else { 1 }));
+        let wanted = self.queued.min((ring.count - self.queued) / 2).max(knob("first", SMALLEST_PIECE >> 10) * 1024 / ring.granule).max(1).min(largest);
+        let wrap = (self.queued / slots + 1) * slots;
+        let end = (self.queued + wanted).min(wrap).min(ring.count);
+        let ready = if self.is_upload() { limit.min(wrap).min(self.queued + largest) } else { end };
+        (self.queued < end && end <= limit).then_some(ready)
+    }
+
+    fn enqueue(&mut self, end: usize) -> Result {
+        let (ring, slots) = (self.ring, self.ring.slots.len());
+        self.device.enqueue(self.lane, ring.direction, ring.bytes(self.queued..end), ring.staging(self.queued))?;
+        if !self.is_upload() {
+            self.in_flight.push_back((end, self.lane.queue.record()?));
+        } else if self.queued + slots < ring.count {
+            self.in_flight.push_back((ring.count.min(end + slots), self.lane.queue.record()?));
+        }
+        self.queued = end;
+        Ok(())
+    }
+
+    fn retire(&mut self) {
+        if let Some((open, _)) = self.in_flight.pop_front() {
+            self.ring.open.0.store(open, Release);
+            self.crew.invite(self.helpers.min(self.ring.count - self.ring.claimed.0.load(Relaxed)));
+        }
+    }
+
+    fn lead(&mut self) -> Result {
+        let (ring, mut backoff) = (self.ring, Backoff::default());
+        self.crew.invite(self.helpers);
+        loop {
+            while ring.slots[self.copied % ring.slots.len()].load(Acquire) == self.copied + 1 {
+                self.copied += 1;
+            }
+            if let Some(error) = ring.failure.get() {
+                return Err(error.clone());
+            }
+            if self.queued == ring.count && self.copied == ring.count {
+                return Ok(());
+            }
+            let piece = self.next_piece();
+            // While threads have nothing to copy, news of the bus matters more than a longer queue.
+            let is_starved = ring.backlog() <= self.crew.helpers();
+            let fence = self.in_flight.front().map(|(_, fence)| fence);
+            if (piece.is_none() || is_starved) && fence.map_or(Ok(false), |fence| fence.is_done())? {
+                self.retire();
+            } else if let Some(end) = piece {
+                self.enqueue(end)?;
+            } else if (fence.is_none() || self.crew.helpers() < knob("lead", 4)) && ring.copy_one() {
+            } else if let Some(fence) = fence.filter(|_| !self.is_upload() || self.copied == ring.open.0.load(Relaxed)) {
+                fence.wait()?;
+                self.retire();
+            } else {
+                self.crew.check();
+                backoff.pause();
+                continue;
+            }
+            backoff = Backoff::default();
+        }
+    }
+}
+
+/// Returns when the host's side is done with. An upload may leave its last pieces in the queue.
+pub fn run(lane: &Lane, direction: Direction, size: usize, host: &dyn HostSide, device: &dyn DeviceSide) -> Result {
+    let granule = (size / knob("parts", 32)).clamp(SMALLEST_GRANULE, knob("granule", LARGEST_GRANULE >> 10) << 10).next_power_of_two();
+    let wanted = size.min(knob("ring", LARGEST_STAGING >> 20) << 20);
+    // Concurrent transfers settle for less, and when staging runs out, for ordinary memory.
+    let mut rooms = [wanted, wanted / 4].into_iter().filter(|room| *room == size || *room >= SMALLEST_RING);
+    let mut unpinned = None;
+    let (address, room) = match rooms.find_map(|room| Some((lane.staging(room)?, room))) {
+        Some(staging) => staging,
+        None => (unpinned.insert(Pages::map(size.min(SMALLEST_RING))?).address(), size.min(SMALLEST_RING)),
+    };
+    let count = size.div_ceil(granule);
+    let slots = if room == size { count } else { room / granule };
+    let stores = match direction {
+        Direction::In => if size >= knob("ntup", 1024) << 10 { Stores::Streaming } else { Stores::Cached },
+        Direction::Out => if size >= knob("ntdown", 8192) << 10 { Stores::Streaming } else { Stores::Cached },
+    };
+    let ring = Ring {
+        host,
+        direction,
+        stores,
+        size,
+        granule,
+        count,
+        address,
+        slots: (0..slots).map(|_| AtomicUsize::new(0)).collect(),
+        claimed: Padded(0.into()),
+        open: Padded(if direction == Direction::In { slots } else { 0 }.into()),
+        failure: OnceCell::new(),
+    };
+    let result = workers::with_crew(&|| ring.help(), |crew| {
+        let helpers = (size / (knob("per", 128) << 10)).min(knob("threads", COPY_THREADS)).saturating_sub(1);
+        let mut leader = Leader { ring: &ring, lane, device, crew, helpers, copied: 0, queued: 0, in_flight: VecDeque::new() };
+        // Helpers stop at a failure.
+        leader.lead().inspect_err(|error| drop(ring.failure.set(error.clone())))
+    });
+    if unpinned.is_some() {
+        return result.and(insist(|| lane.queue.finish()));
+    }
+    if direction == Direction::Out && result.is_ok() {
+        lane.note_finished();
+    }
+    result
+}

@@ -1,0 +1,74 @@
+//! Boxes as the two sides of the pipeline. Their layouts are valid until the lane's work is over.
+
+use super::Direction;
+use super::pipeline::{DeviceSide, HostSide, LARGEST_PIECE};
+use super::within::copy_box;
+use crate::error::Result;
+use crate::framework::native::bytes::{Stores, copy_rows_here};
+use crate::framework::{Layout, Place};
+use crate::memory::Lane;
+use std::ops::Range;
+
+pub struct HostBox(Layout);
+
+impl HostBox {
+    pub fn new(layout: Layout) -> Self {
+        Self(layout.simplified())
+    }
+}
+
+impl HostSide for HostBox {
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result {
+        for (at, part) in self.0.parts(packed.clone()) {
+            let (dst, src) = direction.arrange(Layout::dense(Place::Host(staging + at - packed.start), part.extent), part);
+            // SAFETY: the box is valid, and the pipeline gave this thread that much staging.
+            unsafe { copy_rows_here(&dst, &src, stores) };
+        }
+        Ok(())
+    }
+}
+
+/// Scattered bytes cross the bus packed, into scratch, since the device rearranges them much faster.
+pub struct Scratch(Option<Place>);
+
+impl Scratch {
+    /// For a transfer of `size` bytes. A device that is full does without.
+    pub fn lease(lane: &Lane, size: usize) -> Self {
+        let has_bus = !lane.engine.device.traits.shares_host_memory;
+        Self(has_bus.then(|| lane.scratch(size.min(LARGEST_PIECE)).ok()).flatten())
+    }
+
+    /// Moves `size` bytes to or from staging. `rearrange` copies between their packed form, at the
+    /// place it is given, and where they belong.
+    pub fn pass(&self, lane: &Lane, direction: Direction, staging: usize, size: usize, rearrange: impl FnOnce(Place) -> Result) -> Result {
+        let Some(scratch) = self.0 else { return rearrange(Place::Host(staging)) };
+        let (dst, src) = direction.arrange(Layout::linear(scratch, size), Layout::linear(Place::Host(staging), size));
+        match direction {
+            Direction::In => copy_box(lane, &dst, &src).and_then(|()| rearrange(scratch)),
+            Direction::Out => rearrange(scratch).and_then(|()| copy_box(lane, &dst, &src)),
+        }
+    }
+}
+
+pub struct DeviceBox {
+    layout: Layout,
+    scratch: Scratch,
+}
+
+impl DeviceBox {
+    pub fn new(lane: &Lane, layout: Layout) -> Self {
+        let layout = layout.simplified();
+        Self { scratch: if layout.is_linear() { Scratch(None) } else { Scratch::lease(lane, layout.size()) }, layout }
+    }
+}
+
+impl DeviceSide for DeviceBox {
+    fn enqueue(&self, lane: &Lane, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
+        self.scratch.pass(lane, direction, staging, packed.len(), |between| {
+            self.layout.parts(packed.clone()).try_for_each(|(at, part)| {
+                let (dst, src) = direction.arrange(part, Layout::dense(between.after(at - packed.start), part.extent));
+                copy_box(lane, &dst, &src)
+            })
+        })
+    }
+}

@@ -1,0 +1,65 @@
+//! Copies that one queue does by itself, with what drivers refuse made up from what they accept.
+//! All layouts here are valid until the lane's work is over.
+
+use crate::error::{Result, Status};
+use crate::framework::Layout;
+use crate::memory::Lane;
+
+/// A linear copy onto itself goes through this much scratch at a time.
+const BOUNCE: usize = 32 << 20;
+
+/// The two do not overlap.
+#[inline]
+pub fn copy_box(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
+    // SAFETY: both are valid, apart, and not empty.
+    unsafe {
+        if dst.is_linear() {
+            return lane.queue.copy(dst.place, src.place, dst.size());
+        }
+        match lane.queue.copy_strided(dst, src) {
+            Err(error) if error.status() == Status::Unsupported => {
+                dst.rows().zip(src.rows()).try_for_each(|(to, from)| lane.queue.copy(to, from, dst.extent[0]))
+            }
+            result => result,
+        }
+    }
+}
+
+/// Like `copy_box`, as the lane's last work.
+#[inline]
+pub fn copy_last(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
+    if !(lane.is_blocking() && dst.is_linear()) {
+        return copy_box(lane, dst, src);
+    }
+    // SAFETY: both are valid, apart, and not empty.
+    unsafe { lane.queue.copy_now(dst.place, src.place, dst.size()) }.map(|()| lane.note_finished())
+}
+
+/// Behaves as if all of the source were read before the destination is written.
+#[inline]
+pub fn move_box(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
+    let is_memmove = dst.is_linear() && dst.place.host().is_some();
+    if is_memmove || !dst.place.overlaps(dst.span(), src.place, src.span()) {
+        copy_last(lane, dst, src)
+    } else {
+        move_through_scratch(lane, dst, src)
+    }
+}
+
+#[cold]
+fn move_through_scratch(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
+    if dst == src {
+        return Ok(());
+    }
+    let size = dst.size();
+    let step = if dst.is_linear() { size.min(BOUNCE) } else { size };
+    let (scratch, steps) = (lane.scratch(step)?, size.div_ceil(step));
+    // Start at the end that is overwritten last.
+    (0..steps).map(|index| if dst.place < src.place { index } else { steps - 1 - index }).try_for_each(|index| {
+        let packed = index * step..size.min((index + 1) * step);
+        dst.parts(packed.clone()).zip(src.parts(packed)).try_for_each(|((_, to), (_, from))| {
+            let between = Layout::dense(scratch, to.extent);
+            copy_box(lane, &between, &from).and_then(|()| copy_box(lane, &to, &between))
+        })
+    })
+}

@@ -1,0 +1,194 @@
+//! Threads that help a caller with one job, such as a large copy.
+//!
+//! The caller always works too, and never waits for a helper that has not begun. So a job is no
+//! slower for helpers that are asleep, busy, or could not be started.
+#![allow(unsafe_code)]
+
+use crate::process::{self, PerProcess};
+use crate::sync::{Backoff, Bell, SpinLock};
+use once_cell::race::OnceNonZeroUsize;
+use std::num::NonZero;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+/// How long a helper looks for more work before it sleeps: about the time that waking it takes.
+pub const LINGER: Duration = Duration::from_micros(200);
+
+#[derive(Default)]
+struct Team {
+    cores: OnceNonZeroUsize,
+    board: SpinLock<Vec<Posting>>,
+    /// The places on the board, so that idle helpers can watch without its lock.
+    open_places: AtomicUsize,
+    /// Callers and helpers at work. Helpers stay out when the cores are taken.
+    working: AtomicUsize,
+    started: AtomicUsize,
+    idle: AtomicUsize,
+    bell: Bell,
+}
+
+struct Posting {
+    /// Its lifetime is a fiction: the crew withdraws the posting and awaits its helpers on drop.
+    crew: &'static Crew<'static>,
+    places: usize,
+}
+
+static TEAM: PerProcess<Team> = PerProcess::new();
+
+/// The cores that the process may use, by affinity and quota.
+pub fn cores() -> usize {
+    TEAM.get().cores.get_or_init(|| std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN)).get()
+}
+
+impl Team {
+    fn has_work(&self) -> bool {
+        self.open_places.load(SeqCst) > 0 && self.working.load(Relaxed) < cores()
+    }
+
+    /// Gets one more thread coming. Each arrival does the same, so the caller pays for one only.
+    fn rouse(&'static self) {
+        if self.idle.load(SeqCst) > 0 {
+            self.bell.ring_one();
+        } else if self.started.fetch_update(Relaxed, Relaxed, |n| (n + 1 < cores()).then_some(n + 1)).is_ok()
+            && process::spawn("coaster-worker", || self.serve()).is_err()
+        {
+            self.started.fetch_sub(1, Relaxed);
+        }
+    }
+
+    fn take_place(&self) -> Option<&'static Crew<'static>> {
+        let mut board = self.board.lock();
+        let open = board.iter_mut().filter(|posting| posting.places > 0);
+        let posting = open.min_by_key(|posting| posting.crew.helpers.load(Relaxed))?;
+        posting.places -= 1;
+        posting.crew.helpers.fetch_add(1, Relaxed);
+        self.open_places.fetch_sub(1, SeqCst);
+        self.working.fetch_add(1, Relaxed);
+        Some(posting.crew)
+    }
+
+    fn serve(&'static self) {
+        loop {
+            self.idle.fetch_add(1, SeqCst);
+            self.bell.wait_until(LINGER, || self.has_work());
+            self.idle.fetch_sub(1, SeqCst);
+            let Some(crew) = self.take_place() else { continue };
+            for _ in 0..2 {
+                if self.has_work() {
+                    self.rouse();
+                }
+            }
+            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(crew.task)).is_err() {
+                crew.panicked.store(true, Relaxed);
+            }
+            self.working.fetch_sub(1, Relaxed);
+            crew.helpers.fetch_sub(1, Release);
+        }
+    }
+}
+
+/// The helpers of one job.
+pub struct Crew<'a> {
+    task: &'a (dyn Fn() + Sync),
+    helpers: AtomicUsize,
+    posted: AtomicBool,
+    panicked: AtomicBool,
+}
+
+impl Crew<'_> {
+    /// Asks for helpers until `wanted` are at work. Each runs the task once.
+    pub fn invite(&self, wanted: usize) {
+        self.check();
+        let places = wanted.min(cores() - 1).saturating_sub(self.helpers());
+        if places == 0 {
+            return;
+        }
+        let team = TEAM.get();
+        if !self.posted.swap(true, Relaxed) {
+            team.working.fetch_add(1, Relaxed);
+        }
+        let mut board = team.board.lock();
+        self.withdraw(team, &mut board);
+        // SAFETY: `with_crew` keeps the crew in place, and dismisses it before the task's borrow ends.
+        board.push(Posting { crew: unsafe { &*std::ptr::from_ref(self).cast() }, places });
+        team.open_places.fetch_add(places, SeqCst);
+        drop(board);
+        if team.has_work() {
+            team.rouse();
+        }
+    }
+
+    pub fn helpers(&self) -> usize {
+        self.helpers.load(Acquire)
+    }
+
+    /// Passes a helper's panic on to the caller, which might otherwise wait for its share for ever.
+    pub fn check(&self) {
+        assert!(!self.panicked.load(Relaxed), "a worker thread panicked");
+    }
+
+    fn withdraw(&self, team: &Team, board: &mut Vec<Posting>) {
+        if let Some(index) = board.iter().position(|posting| std::ptr::addr_eq(posting.crew, self)) {
+            team.open_places.fetch_sub(board.swap_remove(index).places, SeqCst);
+        }
+    }
+}
+
+struct Dismissal<'a>(&'a Crew<'a>);
+
+impl Drop for Dismissal<'_> {
+    fn drop(&mut self) {
+        if self.0.posted.load(Relaxed) {
+            let team = TEAM.get();
+            self.0.withdraw(team, &mut team.board.lock());
+            let mut backoff = Backoff::default();
+            while self.0.helpers() > 0 {
+                backoff.pause();
+            }
+            team.working.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+/// Runs `lead`, which may invite helpers to run `task`, and returns when all have left.
+pub fn with_crew<R>(task: &(dyn Fn() + Sync), lead: impl FnOnce(&Crew) -> R) -> R {
+    let crew = Crew { task, helpers: 0.into(), posted: false.into(), panicked: false.into() };
+    let dismissal = Dismissal(&crew);
+    let result = lead(&crew);
+    drop(dismissal);
+    crew.check();
+    result
+}
+
+/// Calls `work` for each index below `count`, on up to `threads` threads.
+pub fn for_each(count: usize, threads: usize, work: impl Fn(usize) + Sync) {
+    let next = AtomicUsize::new(0);
+    let task = || {
+        std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|index| *index < count).for_each(&work);
+    };
+    with_crew(&task, |crew| {
+        crew.invite(threads.min(count).saturating_sub(1));
+        task();
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn concurrent_jobs_each_visit_every_index_once() {
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    for count in 0..200 {
+                        let visits: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+                        for_each(count, usize::MAX, |index| _ = visits[index].fetch_add(1, Relaxed));
+                        assert!(visits.iter().all(|visits| visits.load(Relaxed) == 1));
+                    }
+                });
+            }
+        });
+    }
+}
