@@ -116,7 +116,7 @@ def curves_of(rows: list[Row], framework: str, direction: str) -> Curves:
         if not found or row.group not in ("transfer", "huge"):
             continue
         size = size_of(found.group(1))
-        for name, figure in zip(COLOURS, (row.coaster, row.peer, row.limit)):
+        for name, figure in zip(COLOURS, (row.coaster, row.peer, row.limit), strict=True):
             if figure != "-":
                 # Small sizes are in nanoseconds, and a byte per nanosecond is a GB/s.
                 curves[name].append((size, number(figure) if row.is_rate else size / number(figure)))
