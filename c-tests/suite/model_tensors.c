@@ -59,14 +59,12 @@ static void create(model *m, modelled_tensor *self) {
   OK(co_tensor_new(CO_U8, &size, 1, &self->handle));
 }
 
-static piece piece_of(modelled_tensor *whole, span part) {
+static piece pick_piece(model *m, size_t tensor) {
+  modelled_tensor *whole = &m->tensors[tensor];
+  span part = pick_span(m->w, whole->size);
   piece self = {whole, {0}, part, whole->expected + part.offset};
   OK(co_tensor_slice(whole->handle, part.offset, part.offset + part.size, &self.handle));
   return self;
-}
-
-static piece pick_piece(model *m, size_t tensor) {
-  return piece_of(&m->tensors[tensor], pick_span(m->w, m->tensors[tensor].size));
 }
 
 static bool is_native(const site *where) { return where->t->info.framework == CO_NATIVE; }
@@ -140,12 +138,16 @@ static void evict(model *m) {
   size_t index = pick(m->w, TENSORS);
   modelled_tensor *whole = &m->tensors[index];
   site *where = pick_site(m->w);
-  if (m->regime == ROOMY || is_native(where)) return;
-  piece used = m->regime == CRAMPED ? pick_piece(m, index) : piece_of(whole, (span){0, whole->size});
-  OK(co_tensor_evict(used.handle, where->t->backend));
-  for (size_t i = 0; i < used.span.size; i++)
-    whole->holders[used.span.offset + i] &= ~((holders)1 << (where - m->w->sites));
-  OK(co_tensor_free(used.handle));
+  if (m->regime == CRAMPED) {
+    piece used = pick_piece(m, index);
+    OK(co_tensor_evict(used.handle, where->t->backend));
+    OK(co_tensor_free(used.handle));
+  } else if (m->regime == EVICTING && !is_native(where)) {
+    OK(co_tensor_evict(whole->handle, where->t->backend));
+    /* A loan may call off an eviction that is still under way, and then moves less. */
+    OK(co_backend_synchronize(where->t->backend));
+    for (size_t i = 0; i < whole->size; i++) whole->holders[i] &= ~((holders)1 << (where - m->w->sites));
+  }
 }
 
 static void replace(model *m) {

@@ -168,7 +168,8 @@ TEST(refused_adoption_releases_nothing) {
   co_mem mem = {7};
   for (size_t i = 0; i < COUNT(bad); i++) {
     note("case %zu", i);
-    FAILS(CO_ERR_INVALID_ARGUMENT, co_mem_from_raw(t->backend, &bad[i], CO_BLOCKING, &mem));
+    co_status status = bad[i].size == SIZE ? CO_ERR_INVALID_ARGUMENT : CO_ERR_OUT_OF_RANGE;
+    FAILS(status, co_mem_from_raw(t->backend, &bad[i], CO_BLOCKING, &mem));
   }
   co_raw other_framework = good;
   other_framework.framework = t->info.framework == CO_CUDA ? CO_OPENCL : CO_CUDA;

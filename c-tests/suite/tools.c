@@ -168,8 +168,14 @@ TEST_ONCE(leak_list_is_silent_when_off_or_empty) {
   CHECK(!strstr(errors_of_successful(run_child("work_then_free_everything", t, on)), "coaster:"));
 }
 
-TEST_ONCE(unwritable_trace_is_reported_and_harmless) {
+CHILD(refuse_backend_and_name_the_trace) {
+  co_backend backend;
+  FAILS(CO_ERR_IO, co_backend_new(&(co_backend_config){.framework = CO_NATIVE}, &backend));
+  SAYS(getenv("COASTER_TRACE"));
+  return 0;
+}
+
+TEST_ONCE(unwritable_trace_is_refused_before_any_work) {
   const char *environment[] = {"COASTER_TRACE=/dev/null/trace.json", NULL};
-  CHECK_CONTAINS(errors_of_successful(run_child("work_then_free_everything", t, environment)),
-                 "/dev/null/trace.json");
+  errors_of_successful(run_child("refuse_backend_and_name_the_trace", t, environment));
 }
