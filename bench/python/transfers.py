@@ -20,9 +20,13 @@ def optional(name: str) -> ModuleType | None:
         return None
 
 
+def has_device(framework: str) -> bool:
+    return any(str(device.framework) == framework for device in coaster.devices())
+
+
 @cache
 def cuda_torch() -> ModuleType | None:
-    torch = optional("torch") if coaster.devices("cuda") else None
+    torch = optional("torch") if has_device("cuda") else None
     return torch if torch and torch.cuda.is_available() else None
 
 
@@ -118,7 +122,7 @@ def main() -> int:
     else:
         table.unmeasured("cuda torch", "skipped: needs a CUDA device and PyTorch")
     for framework in "cuda", "opencl", "native":
-        if not coaster.devices(framework):
+        if not has_device(framework):
             table.unmeasured(framework, "skipped: no device")
             continue
         backend = coaster.get_backend(framework)

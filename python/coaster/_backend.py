@@ -25,13 +25,16 @@ class Device:
     memory_bytes: int
     max_alloc_bytes: int
 
+    def __hash__(self) -> int:
+        return self._id
+
 
 def _device(fields: "_core._Device") -> Device:
     return Device(fields[0], Framework(fields[1]), DeviceType(fields[2]), *fields[3:])
 
 
 def devices(framework: Framework | str = Framework.AUTO) -> list[Device]:
-    """The devices of one framework, or of all."""
+    """The devices of all frameworks, or of one; if that one is unavailable, the error says why."""
     return [_device(fields) for fields in _core.devices(Framework.of(framework))]
 
 

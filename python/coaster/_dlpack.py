@@ -34,33 +34,38 @@ _DEVICE_TYPES = {
     Framework.CUDA: DLDeviceType.CUDA,
     Framework.OPENCL: DLDeviceType.OPENCL,
 }
-
-
-def device_of(backend: Backend) -> tuple[DLDeviceType, int]:
-    return (_DEVICE_TYPES[backend.framework], backend.device.ordinal)
+_FRAMEWORKS: dict[int, Framework] = {
+    device_type: framework for framework, device_type in _DEVICE_TYPES.items()
+}
+_FRAMEWORKS[DLDeviceType.CUDA_HOST] = Framework.NATIVE
 
 
 @cache
-def _cuda_device(ordinal: int) -> Device:
-    for device in devices(Framework.CUDA):
-        if device.ordinal == ordinal:
-            return device
-    raise BufferError(f"there is no CUDA device {ordinal}")
+def _numbered_devices(framework: Framework) -> dict[int, Device]:
+    """OpenCL's ordinals repeat on each platform, so its devices go by their place in the whole list."""
+    listed = devices(framework)
+    if framework is Framework.OPENCL:
+        return dict(enumerate(listed))
+    return {device.ordinal: device for device in listed}
+
+
+def device_of(backend: Backend) -> tuple[DLDeviceType, int]:
+    numbered = _numbered_devices(backend.framework).items()
+    return _DEVICE_TYPES[backend.framework], next(
+        n for n, device in numbered if device._id == backend.device._id
+    )
 
 
 def backend_for(dl_device: tuple[int, int], preferred: Backend | None) -> Backend:
     """The backend that holds a DLPack device's memory: `preferred` if it can, else the shared one."""
-    device_type, ordinal = dl_device
-    if device_type in (DLDeviceType.CPU, DLDeviceType.CUDA_HOST):
-        is_native = preferred is not None and preferred.framework is Framework.NATIVE
-        return preferred if preferred and is_native else get_backend(Framework.NATIVE)
-    if preferred and device_of(preferred) == (device_type, ordinal):
-        return preferred
-    if device_type == DLDeviceType.CUDA:
-        return get_backend(_cuda_device(ordinal))
-    if device_type == DLDeviceType.OPENCL:
-        raise BufferError(f"OpenCL device {ordinal} does not say which platform it is on: pass its backend")
-    raise BufferError(f"DLPack device type {int(device_type)} is not the CPU, CUDA or OpenCL")
+    device_type, number = dl_device
+    framework = _FRAMEWORKS.get(device_type)
+    if framework is None:
+        raise BufferError(f"DLPack device type {int(device_type)} is not the CPU, CUDA or OpenCL")
+    device = _numbered_devices(framework).get(0 if framework is Framework.NATIVE else number)
+    if device is None:
+        raise BufferError(f"there is no {framework} device {number}")
+    return preferred if preferred and preferred.device == device else get_backend(device)
 
 
 def _consumer_stream(backend: Backend, stream: Stream | int | None) -> tuple[_core.Handle | None, int]:

@@ -3,19 +3,15 @@ import os
 import pytest
 
 import coaster
+from support import skipped_if_unavailable
 
 # JAX would otherwise take most of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-pytest.register_assert_rewrite("support")
 
 
 def new_backend(framework):
-    try:
+    with skipped_if_unavailable():
         return coaster.Backend(framework)
-    except coaster.Error as error:
-        if error.status is not coaster.Status.UNAVAILABLE:
-            raise
-        pytest.skip(f"no {framework} device: {error.message}")
 
 
 @pytest.fixture(params=["native", "opencl", "cuda"])

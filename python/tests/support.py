@@ -36,16 +36,26 @@ def address_of(tensor):
 def fails(status, says=""):
     with pytest.raises(coaster.Error) as caught:
         yield
-    assert caught.value.status is coaster.Status[status]
+    assert caught.value.status is coaster.Status[status], caught.value
     assert caught.value.message
-    assert says in caught.value.message
+    assert says in caught.value.message, caught.value
+
+
+@contextmanager
+def skipped_if_unavailable():
+    try:
+        yield
+    except coaster.Error as error:
+        if error.status is not coaster.Status.UNAVAILABLE:
+            raise
+        pytest.skip(error.message)
 
 
 def run_python(code):
     """Runs code in a new process, which must succeed in silence on standard error."""
     command = [sys.executable, "-X", "faulthandler", "-c", code]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result
     return result.stdout
 
 

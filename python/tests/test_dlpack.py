@@ -13,11 +13,23 @@ from support import Foreign, Unversioned, address_of, fails, noise
 READ_ONLY, IS_COPIED = 1, 2
 
 
-def flags_of(capsule):
+def tensor_in(capsule):
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
-    return ctypes.c_uint64.from_address(get_pointer(capsule, b"dltensor_versioned") + 24).value
+    return get_pointer(capsule, b"dltensor_versioned")
+
+
+def flags_of(capsule):
+    return ctypes.c_uint64.from_address(tensor_in(capsule) + 24).value
+
+
+def test_every_device_has_the_number_in_its_capsules():
+    for device in coaster.devices():
+        tensor = coaster.Tensor(1, backend=device)
+        capsule = tensor.__dlpack__(max_version=(1, 0))
+        assert tuple((ctypes.c_int32 * 2).from_address(tensor_in(capsule) + 40)) == tensor.__dlpack_device__()
+        assert coaster.from_dlpack(Foreign(tensor)).backend.device == device
 
 
 @pytest.mark.parametrize("wrap", [Foreign, Unversioned])

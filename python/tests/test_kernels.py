@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import coaster
-from support import NativeFunction, fails, noise
+from support import NativeFunction, fails, noise, skipped_if_unavailable
 
 SOURCES = {
     coaster.Framework.OPENCL: """
@@ -40,12 +40,8 @@ def native_scale(begin, end, args):
 
 
 def build(backend):
-    try:
+    with skipped_if_unavailable():
         return coaster.Program(SOURCES[backend.framework], backend, options="-DGROUP=8")
-    except coaster.Error as error:
-        if error.status is not coaster.Status.UNAVAILABLE:
-            raise
-        pytest.skip(error.message)
 
 
 @pytest.fixture
