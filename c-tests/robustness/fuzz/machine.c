@@ -11,7 +11,20 @@ static const fake_cuda *fake;
 
 uint8_t take_byte(machine *m) { return m->input < m->input_end ? *m->input++ : 0; }
 
-size_t take_size(machine *m, size_t usual) {
+static bool is_verbose(void) {
+  static int verbose = -1;
+  if (verbose < 0) verbose = getenv("COASTER_FUZZ_VERBOSE") != NULL;
+  return verbose;
+}
+
+static size_t shown(const char *what, size_t value) {
+  if (is_verbose()) printf("%s=%zu ", what, value);
+  return value;
+}
+
+size_t take_index(machine *m, const char *array, size_t count) { return shown(array, take_byte(m) % count); }
+
+static size_t choose_size(machine *m, size_t usual) {
   static const size_t absurd[] = {SIZE_MAX, SIZE_MAX - 255, SIZE_MAX / 2 + 1, (size_t)1 << 48};
   uint8_t choice = take_byte(m);
   if (choice < 64) return MIN(choice, usual);
@@ -21,19 +34,19 @@ size_t take_size(machine *m, size_t usual) {
   return choice < 252 ? usual + (choice - 247) : absurd[choice - 252];
 }
 
+size_t take_size(machine *m, size_t usual) { return shown("size", choose_size(m, usual)); }
+
 co_access take_access(machine *m) {
   static const co_access modes[] = {CO_READ_WRITE, CO_READ, CO_DISCARD};
   uint8_t choice = take_byte(m);
-  return choice == 255 ? choice : modes[choice % COUNT(modes)];
+  return shown("access", choice == 255 ? choice : modes[choice % COUNT(modes)]);
 }
 
 co_backend take_backend(machine *m) { return TAKE_SLOT(m->backends)->backend; }
 co_stream take_stream(machine *m) { return *TAKE_SLOT(m->streams); }
 
 bool succeeded(machine *m, const char *call, co_status status) {
-  static int verbose = -1;
-  if (verbose < 0) verbose = getenv("COASTER_FUZZ_VERBOSE") != NULL;
-  if (verbose) printf("%s: %s\n", call, status == CO_OK ? "ok" : co_last_error());
+  if (is_verbose()) printf("%s: %s\n", call, status == CO_OK ? "ok" : co_last_error());
   note("%s", call);
   if (status == CO_OK) return true;
   CHECK(status != CO_ERR_INTERNAL && co_last_error()[0]);
@@ -72,9 +85,20 @@ static void open_backends(machine *m) {
   for (size_t i = 0; i < BACKENDS; i++) {
     target unlimited = find_target(devices[i]);
     uint8_t choice = take_byte(m);
-    m->backends[i] = *limited(&unlimited, choice & 1 ? (4 * KIB) << (choice / 2 % 12) : 0);
+    m->backends[i] = *limited(&unlimited, shown("limit", choice & 1 ? (8 * KIB) << (choice / 2 % 11) : 0));
     OK(co_backend_free(unlimited.backend));
     m->kernels[i] = new_kernels(&m->backends[i]);
+  }
+}
+
+/* So that an input's first calls already have something to work on. */
+static void fill_slots(machine *m) {
+  for (size_t i = 0; i < SLOTS; i++) {
+    co_backend backend = m->backends[i % BACKENDS].backend;
+    size_t size = 300 * (i + 1);
+    m->mems[i] = (shadowed){new_mem(backend, size).id, new_bytes(size, 0), size};
+    m->tensors[i] = (shadowed){new_tensor(4 * size).id, new_bytes(4 * size, 0), 4 * size};
+    if (i > 0) m->streams[i] = new_stream(backend);
   }
 }
 
@@ -96,6 +120,7 @@ static void end_export(void *holder) {
 static void run_operations(void *argument) {
   machine *m = argument;
   open_backends(m);
+  fill_slots(m);
   m->exported = new_bytes(sizeof *m->exported, 0);
   defer(end_export, m->exported);
   for (int i = 0; i < MOST_OPERATIONS && m->input < m->input_end; i++) take_operation(m)(m);

@@ -42,7 +42,8 @@ size_t take_size(machine *m, size_t usual);
 co_access take_access(machine *m);
 co_backend take_backend(machine *m);
 co_stream take_stream(machine *m);
-#define TAKE_SLOT(array) (&(array)[take_byte(m) % COUNT(array)])
+size_t take_index(machine *m, const char *array, size_t count);
+#define TAKE_SLOT(array) (&(array)[take_index(m, #array, COUNT(array))])
 #define AS_MEM(slot) ((co_mem){(slot)->id})
 #define AS_TENSOR(slot) ((co_tensor){(slot)->id})
 

@@ -107,7 +107,7 @@ static shadowed *take_operand(machine *m, co_access access, co_arg *argument) {
 OPERATION(launch_ramp) {
   co_kernel ramp = TAKE_SLOT(m->kernels)->ramp;
   co_arg out;
-  shadowed *y = take_operand(m, take_access(m), &out);
+  shadowed *y = take_operand(m, take_byte(m) & 1 ? CO_DISCARD : CO_READ_WRITE, &out);
   uint32_t first = take_byte(m);
   size_t items = y->size >> (out.access == CO_DISCARD ? 0 : take_byte(m) % 3);
   if (CALL(LAUNCH(ramp, ITEMS(items), take_stream(m), out, VALUE(uint32_t, first))))
