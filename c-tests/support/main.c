@@ -91,6 +91,8 @@ int main(int argc, char **argv) {
   double timeout = 120;
   bool supervised = true;
   options.light = getenv("COASTER_TEST_LIGHT") != NULL;
+  /* CUDA streams that share a hardware queue hold each other up, which would fail the tests of overlap. */
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   setvbuf(stdout, NULL, _IOLBF, 0);
   for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
     switch (option) {
