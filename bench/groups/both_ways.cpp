@@ -65,4 +65,6 @@ void measure_both_ways(Bench &bench, Bus &bus, const TransferCase &transfer) {
                  payload < smallest_shown_as_rate ? as_cost(seconds, transfer.peer_name, targets)
                                                   : as_rate(payload, seconds, transfer.peer_name, targets));
   }
+  // Again, now that staging chunks have been reused many times.
+  if (payload <= GiB) host.check_round_trip(transfer.coaster);
 }

@@ -2,6 +2,12 @@
 
 #include <cmath>
 #include <fstream>
+#include <unistd.h>
+
+void restart_watchdog(const Settings &settings) {
+  constexpr unsigned seconds_allowed_per_row = 40;
+  alarm(seconds_allowed_per_row * settings.effort);
+}
 
 const char *framework_name(co_framework framework) {
   return framework == CO_CUDA ? "cuda" : framework == CO_OPENCL ? "opencl" : "native";
@@ -42,6 +48,7 @@ void Bench::report(const std::string &name, Result result) const {
 }
 
 void Bench::attempt(const std::string &name, const std::function<void()> &work) {
+  restart_watchdog(settings);
   try {
     work();
   } catch (const Skipped &reason) {

@@ -15,6 +15,9 @@ struct Settings {
   size_t effort = 1;
 };
 
+// The process gets SIGALRM unless this is called again in time, as it is for every row.
+void restart_watchdog(const Settings &settings);
+
 const char *framework_name(co_framework framework);
 // Throws Skipped if the framework has no device.
 coaster::Backend open_backend(co_framework framework, size_t memory_limit = 0);

@@ -10,8 +10,6 @@
 
 namespace {
 
-constexpr unsigned seconds_allowed_per_job = 40;
-
 // Shared by the parent and its children.
 struct Progress {
   size_t next_job = 0;
@@ -46,7 +44,7 @@ void run_job(const Job &job, const Settings &settings, Progress &progress) {
   const auto prepare = jobs[progress.next_job].group->prepare_process;
   if (prepare) prepare();
   while (progress.next_job < jobs.size() && jobs[progress.next_job].group->prepare_process == prepare) {
-    alarm(seconds_allowed_per_job * settings.effort);
+    restart_watchdog(settings);
     run_job(jobs[progress.next_job++], settings, progress);
     std::fflush(stdout);
   }
