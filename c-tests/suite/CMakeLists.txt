@@ -47,22 +47,25 @@ endfunction()
 
 set(two_devices "POCL_DEVICES=pthread pthread")
 set(discrete FAKE_OPENCL=discrete)
-# These take seconds and gigabytes, and depend on no driver or on no route.
-set(once_is_enough ^ten_million_* ^large_buffers_*)
+# These touch gigabytes, so only suite.large runs them.
+set(large ten_million_* large_buffers_*)
+list(TRANSFORM large PREPEND ^ OUTPUT_VARIABLE not_large)
 
-add_run(suite.native coaster_suite ARGS --devices native ENVIRONMENT ${no_opencl})
-add_run(suite.pocl coaster_suite ARGS --devices opencl0,opencl1 ${once_is_enough}
+add_run(suite.native coaster_suite ARGS --devices native ${not_large} ENVIRONMENT ${no_opencl})
+add_run(suite.pocl coaster_suite ARGS --devices opencl0,opencl1 ${not_large}
         ENVIRONMENT ${pocl} ${two_devices} NEEDS POCL_ICD)
-add_run(suite.discrete coaster_suite ARGS --devices opencl:gpu ^ten_million_*
+add_run(suite.discrete coaster_suite ARGS --devices opencl:gpu ${not_large}
         ENVIRONMENT ${pocl} ${discrete} DRIVERS fake_opencl NEEDS POCL_ICD)
-add_run(suite.oclgrind coaster_suite ARGS --devices opencl --light ENVIRONMENT ${oclgrind} NEEDS OCLGRIND_ICD)
-add_run(suite.fake_cuda coaster_suite ARGS --devices cuda0,cuda1 ${once_is_enough}
+add_run(suite.oclgrind coaster_suite ARGS --devices opencl --light ${not_large}
+        ENVIRONMENT ${oclgrind} NEEDS OCLGRIND_ICD)
+add_run(suite.fake_cuda coaster_suite ARGS --devices cuda0,cuda1 ${not_large}
         ENVIRONMENT ${no_opencl} DRIVERS fake_cuda)
 add_run(suite.mixed coaster_suite ARGS --devices native,opencl:gpu,cuda0 --routes
         ENVIRONMENT ${pocl} ${discrete} DRIVERS fake_cuda fake_opencl NEEDS POCL_ICD)
 add_run(suite.two_platforms coaster_suite ARGS --devices native,opencl0,opencl1,cuda0 --routes --light
         ENVIRONMENT ${both_platforms} DRIVERS fake_cuda NEEDS POCL_ICD OCLGRIND_ICD)
-add_run(suite.this_machine coaster_suite ARGS ${once_is_enough})
+add_run(suite.this_machine coaster_suite ARGS ${not_large})
+add_run(suite.large coaster_suite ARGS --timeout 500 ${large})
 
 add_run(stress.cpu coaster_stress ARGS --devices native,opencl0,opencl1 ENVIRONMENT ${pocl} ${two_devices} NEEDS POCL_ICD)
 add_run(stress.fake_cuda coaster_stress ARGS --devices native,cuda0,cuda1 ENVIRONMENT ${no_opencl} DRIVERS fake_cuda)
