@@ -2,7 +2,8 @@
 -- Usage: luajit luajit.lua PREFIX/include/coaster_ffi.h PREFIX/lib/libcoaster.so
 local ffi = require("ffi")
 
-local declarations = assert(io.open(assert(arg[1], "expected the path of coaster_ffi.h")))
+local path = assert(arg[1], "expected the path of coaster_ffi.h")
+local declarations = assert(io.open(path))
 ffi.cdef(declarations:read("*a"))
 declarations:close()
 local co = ffi.load(arg[2] or "coaster")

@@ -18,10 +18,10 @@ case_command_says_why_unavailable() {
   mkdir no-drivers
   export OCL_ICD_VENDORS=$PWD/no-drivers OCL_ICD_FILENAMES= CUDA_VISIBLE_DEVICES=
   coaster devices >listing
-  grep -iE '^opencl: unavailable: .*(platform|libOpenCL)' listing
-  grep -iE '^cuda: unavailable: .*(device|libcuda)' listing
-  fails_with 1 "cuda: unavailable: " coaster devices cuda
-  fails_with 1 "opencl: unavailable: " coaster rates opencl
+  grep -iE '^opencl: OpenCL is unavailable: .*(platform|libOpenCL)' listing
+  grep -iE '^cuda: CUDA is unavailable: .*(device|libcuda)' listing
+  fails_with 1 "cuda: CUDA is unavailable: " coaster devices cuda
+  fails_with 1 "opencl: OpenCL is unavailable: " coaster rates opencl
 }
 
 case_command_measures_rates() {

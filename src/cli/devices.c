@@ -44,9 +44,8 @@ static bool visit_framework(co_framework framework, bool required, device_visito
                             const void *context) {
   size_t count = 0;
   const co_status status = co_devices(framework, NULL, 0, &count);
-  if (status == CO_ERR_UNAVAILABLE || (status == CO_OK && count == 0)) {
-    printf("%s: unavailable: %s\n", framework_name(framework),
-           status == CO_OK ? "no devices" : co_last_error());
+  if (status == CO_ERR_UNAVAILABLE) {
+    printf("%s: %s\n", framework_name(framework), co_last_error());
     return !required;
   }
   if (!succeeded(status)) return false;
