@@ -31,9 +31,7 @@ add_robustness_test(robustness.discrete_opencl DISCRETE_OPENCL
                     COMMAND coaster_robustness --devices opencl0 sweep_* staging_* idle_* exit_with_work_*)
 add_robustness_test(robustness.reload COMMAND coaster_reload $<TARGET_FILE:coaster::coaster>)
 
-foreach(device native cuda0)
-  add_robustness_test(valgrind.${device}
-                      COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/sanitize" valgrind "${PROJECT_BINARY_DIR}" --devices ${device})
-endforeach()
+add_robustness_test(robustness.valgrind COMMAND
+                    "${CMAKE_CURRENT_SOURCE_DIR}/sanitize" valgrind "${PROJECT_BINARY_DIR}" --devices native,cuda0)
 
 add_subdirectory(fuzz)

@@ -12,6 +12,7 @@ typedef struct trial {
   const fake_faults *faults;
   uint64_t nth;
   bool for_good;
+  size_t reported; /* trials so far in which a call failed */
 } trial;
 
 static void describe(const trial *self, const char *latest_call) {
@@ -39,7 +40,7 @@ static void check_status_is_honest(stage *on) {
 static void play_and_free(void *argument) {
   trial *self = argument;
   stage on = {.before_first_call = arm, .after_each_call = check_status_is_honest, .hook_data = self};
-  play(self->chosen, self->t, &on);
+  self->reported += play(self->chosen, self->t, &on) != CO_OK;
   bool fault_is_over = self->faults->failed_call() && !self->for_good;
   size_t unreadable = check_witnesses(&on);
   bool only_copies_at_stake = self->chosen->memory_limit != 0;
@@ -64,9 +65,9 @@ static bool sweep(trial self) {
     failures += run_guarded(run_trial, &self) != PASSED;
     reached = self.faults->failed_call() != NULL;
   }
-  CHECK(self.nth > 1);
-  printf("  %s: %zu driver calls failed %s\n", self.chosen->name, (size_t)self.nth - 1,
-         self.for_good ? "for good" : "once");
+  CHECK(self.reported > 0);
+  printf("  %s: %zu driver calls failed %s, and %zu of those stopped the scene\n", self.chosen->name,
+         (size_t)self.nth - 1, self.for_good ? "for good" : "once", self.reported);
   return failures == 0;
 }
 
