@@ -20,7 +20,8 @@ function(opencl_platforms variable)
   if("oclgrind" IN_LIST ARGN AND OCLGRIND_ICD)
     file(WRITE "${folder}/oclgrind.icd" "${OCLGRIND_ICD}\n")
   endif()
-  set(${variable} "OCL_ICD_VENDORS=${folder}" PARENT_SCOPE)
+  # Older loaders need the last slash.
+  set(${variable} "OCL_ICD_VENDORS=${folder}/" OCL_ICD_FILENAMES= PARENT_SCOPE)
 endfunction()
 
 opencl_platforms(no_opencl)

@@ -65,6 +65,7 @@ TEST(elapsed_time_spans_the_work_between_events) {
   co_event end = new_event(stream);
   OK(co_event_elapsed(start, end, &seconds));
   CHECK(is_done(end));
+  note("%g s by the events, %g s by the clock", seconds, now() - began);
   CHECK(seconds > 0 && seconds <= now() - began + 0.001);
   OK(co_event_elapsed(start, new_event(other), &across_streams));
   CHECK(across_streams >= seconds);
