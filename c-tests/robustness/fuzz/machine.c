@@ -1,7 +1,5 @@
 #include "machine.h"
 
-#include "dlpack_abi.h"
-
 #include <fake_cuda.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -132,6 +130,12 @@ static void run_and_audit(void *argument) {
   if (!fake) FAIL("put the fake CUDA driver's folder in LD_LIBRARY_PATH");
   fake->faults.clear();
   run_scoped(run_operations, argument);
+  machine *m = argument;
+  for (const lent_memory *each = m->lent; each < m->lent + m->lent_count; each++) {
+    CHECK_EQ(each->releases, 1);
+    /* A free cannot report that writing back has failed. */
+    if (!fake->faults.failed_call()) compare(m, each->bytes, each->shadow, sizeof each->bytes);
+  }
   if (fake->faults.live_objects()) fake->faults.print_live_objects();
   CHECK_EQ(fake->faults.live_objects(), 0);
   CHECK_EQ(fake->faults.violations(), 0);

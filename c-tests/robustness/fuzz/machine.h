@@ -3,8 +3,11 @@
  * them true. */
 #ifndef FUZZ_MACHINE_H
 #define FUZZ_MACHINE_H
+#include "dlpack_abi.h"
 #include "harness.h"
 #include "kernels.h"
+
+#include <stdatomic.h>
 
 enum { SLOTS = 6, BACKENDS = 4, LARGEST = 3 * MIB };
 
@@ -15,6 +18,15 @@ typedef struct shadowed {
   size_t size;
 } shadowed;
 
+/* The caller's own memory. It outlives every handle, and must end with the latest bytes. */
+typedef struct lent_memory {
+  _Alignas(256) uint8_t bytes[2000];
+  uint8_t shadow[2000];
+  int64_t size;
+  DLManagedTensorVersioned managed;
+  atomic_int releases;
+} lent_memory;
+
 typedef struct machine {
   const uint8_t *input, *input_end;
   target backends[BACKENDS];
@@ -22,7 +34,9 @@ typedef struct machine {
   co_stream streams[SLOTS];
   co_event events[SLOTS];
   shadowed mems[SLOTS], tensors[SLOTS];
-  struct DLManagedTensorVersioned **exported;
+  DLManagedTensorVersioned **exported;
+  lent_memory lent[4];
+  size_t lent_count;
   bool loss_reported; /* after an injected fault, so the shadows no longer hold */
   size_t bytes_compared;
 } machine;

@@ -1,8 +1,6 @@
 /* Operations that make, lend and free objects. */
 #include "machine.h"
 
-#include "dlpack_abi.h"
-
 #include <fake_cuda.h>
 #include <string.h>
 
@@ -49,6 +47,40 @@ OPERATION(pass_through_raw) {
     slot->id = own_mem(mem).id;
   else if (raw.release)
     raw.release(raw.owner);
+}
+
+static void count_release(void *owner) { ((lent_memory *)owner)->releases++; }
+static void count_deletion(DLManagedTensorVersioned *managed) { count_release(managed->manager_ctx); }
+
+static lent_memory *next_lent_memory(machine *m) {
+  if (m->lent_count == COUNT(m->lent)) return NULL;
+  lent_memory *own = &m->lent[m->lent_count];
+  own->size = 8 * (int64_t)take_index(m, "words", sizeof own->bytes / 8);
+  memcpy(own->bytes, noise(sizeof own->bytes, m->lent_count), sizeof own->bytes);
+  memcpy(own->shadow, own->bytes, sizeof own->bytes);
+  return own;
+}
+
+OPERATION(adopt) {
+  lent_memory *own = next_lent_memory(m);
+  if (!own) return;
+  co_raw raw = {
+      .framework = CO_NATIVE, .data = own->bytes, .size = own->size, .release = count_release, .owner = own};
+  co_mem mem;
+  if (!CALL(co_mem_from_raw(take_backend(m), &raw, take_stream(m), &mem))) return;
+  *TAKE_SLOT(m->mems) = (shadowed){own_mem(mem).id, own->shadow, own->size};
+  m->lent_count++;
+}
+
+OPERATION(import) {
+  lent_memory *own = next_lent_memory(m);
+  if (!own) return;
+  DLTensor bytes = {own->bytes, {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, &own->size, NULL, 0};
+  own->managed = (DLManagedTensorVersioned){{1, 0}, own, count_deletion, 0, bytes};
+  co_tensor tensor;
+  if (!CALL(co_tensor_from_dlpack(&own->managed, take_backend(m), take_stream(m), &tensor))) return;
+  *TAKE_SLOT(m->tensors) = (shadowed){own_tensor(tensor).id, own->shadow, own->size};
+  m->lent_count++;
 }
 
 OPERATION(take_pointer) {
@@ -182,4 +214,4 @@ OPERATION(inject_fault) {
 operation *const object_operations[] = {
     allocate, allocate,   view,           pass_through_raw,     take_pointer, make_tensor,  slice,
     acquire,  acquire,    move_tensor,    export_or_end_export, make_stream,  record_event, wait,
-    free_mem, free_other, manage_backend, inject_fault,         NULL};
+    free_mem, free_other, manage_backend, inject_fault,         adopt,        import,       NULL};

@@ -2,6 +2,7 @@
 #include "machine.h"
 
 #include <string.h>
+#include <sys/mman.h>
 
 static uint8_t scratch[LARGEST];
 
@@ -31,6 +32,15 @@ OPERATION(download) {
   range from = take_range(m, LARGEST);
   if (CALL(co_sync_out(AS_MEM(from.mem), from.offset, scratch, from.size)))
     compare(m, scratch, shadow(from), from.size);
+}
+
+OPERATION(copy_through_a_file) {
+  range from = take_range(m, LARGEST), to = take_range(m, from.size);
+  int fd = own_fd(memfd_create("fuzz", MFD_CLOEXEC));
+  size_t place = take_byte(m);
+  if (CALL(co_sync_out_file(AS_MEM(from.mem), from.offset, fd, place, from.size)) && to.size <= from.size &&
+      CALL(co_sync_in_file(AS_MEM(to.mem), to.offset, fd, place, to.size)))
+    memmove(shadow(to), shadow(from), to.size);
 }
 
 OPERATION(copy) {
@@ -124,5 +134,5 @@ OPERATION(launch_axpy) {
     apply_axpy(shadow_of(y, 0, items), shadow_of(x, 0, items), 3, items);
 }
 
-operation *const transfer_operations[] = {upload,       download,    copy,        fill, batch,
-                                          copy_strided, launch_ramp, launch_axpy, NULL};
+operation *const transfer_operations[] = {
+    upload, download, copy, fill, batch, copy_strided, launch_ramp, launch_axpy, copy_through_a_file, NULL};
