@@ -19,7 +19,6 @@ public:
     if (--countdown_ == 0) failed_call_ = call;
     return failed_call_ != nullptr;
   }
-  bool is_for_good() const { return for_good_; }
   const char *failed_call() const { return failed_call_; }
 
 private:

@@ -46,7 +46,6 @@ Result call(const char *name, CallKind kind, const std::function<void()> &body) 
   doomed = driver().faults.fails(name, kind);
   if (!doomed) return run(body);
 
-  if (driver().faults.is_for_good()) run_unblocked_work(); // no later wait could tell when it ends
   if (kind == CallKind::Wait || kind == CallKind::Release) run(body);
   return kind == CallKind::Create ? OUT_OF_MEMORY : UNKNOWN;
 }
