@@ -36,6 +36,7 @@ fn generate(config: Config, path: &Path) {
 }
 
 /// For FFI parsers, which take no preprocessor lines.
+#[expect(clippy::field_reassign_with_default, reason = "the struct has private fields")]
 fn bare_config() -> Config {
     let mut config = Config::default();
     config.language = Language::C;

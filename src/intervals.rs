@@ -88,7 +88,11 @@ impl<V> Intervals<V> {
 
     /// Calls `visit` with each entry that shares a byte with `range`.
     #[inline]
-    pub fn overlapping<'a>(&'a self, range: &Range<usize>, mut visit: impl FnMut(u64, &'a Range<usize>, &'a V)) {
+    pub fn overlapping<'a>(
+        &'a self,
+        range: &Range<usize>,
+        mut visit: impl FnMut(u64, &'a Range<usize>, &'a V),
+    ) {
         for (id, held, value) in &self.listed {
             if overlap(held, range) {
                 visit(*id, held, value);

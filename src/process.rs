@@ -96,3 +96,18 @@ pub fn thread_id() -> i32 {
     // SAFETY: the call takes nothing and cannot fail.
     unsafe { libc::syscall(libc::SYS_gettid) as i32 }
 }
+
+/// Runs `handler` at exit ahead of every `atexit` handler, even those registered later, since the C
+/// library destroys the exiting thread's locals first. Only the main thread can arrange it, once.
+pub fn before_exit_handlers(handler: extern "C" fn()) {
+    struct OnDrop(std::cell::Cell<Option<extern "C" fn()>>);
+    impl Drop for OnDrop {
+        fn drop(&mut self) {
+            self.0.get().into_iter().for_each(|handler| handler());
+        }
+    }
+    thread_local!(static FIRST: OnDrop = const { OnDrop(std::cell::Cell::new(None)) });
+    if thread_id().cast_unsigned() == std::process::id() {
+        let _ = FIRST.try_with(|first| first.0.set(Some(handler)));
+    }
+}

@@ -58,6 +58,10 @@ impl Drop for Shard {
 #[inline(always)]
 pub fn my_index() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
+    #[cfg(all(test, shuttle))]
+    if let Some(task) = crate::sync::task() {
+        return task % SHARDS;
+    }
     // No destructor, so it is still there inside `atexit`.
     thread_local!(static INDEX: Cell<usize> = const { Cell::new(SHARDS) });
     INDEX.with(|index| {

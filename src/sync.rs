@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 #[cfg(all(test, shuttle))]
 mod model;
 #[cfg(all(test, shuttle))]
-pub use model::{AtomicU64, Mutex};
+pub use model::{AtomicU64, Mutex, explore, task};
 #[cfg(not(all(test, shuttle)))]
 pub use {self::SleepingMutex as Mutex, std::sync::atomic::AtomicU64};
 

@@ -38,7 +38,10 @@ static TEAM: PerProcess<Team> = PerProcess::new();
 
 /// The cores that the process may use, by affinity and quota.
 pub fn cores() -> usize {
-    TEAM.get().cores.get_or_init(|| std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN)).get()
+    TEAM.get()
+        .cores
+        .get_or_init(|| std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN))
+        .get()
 }
 
 impl Team {
@@ -165,7 +168,9 @@ pub fn with_crew<R>(task: &(dyn Fn() + Sync), lead: impl FnOnce(&Crew) -> R) -> 
 pub fn for_each(count: usize, threads: usize, work: impl Fn(usize) + Sync) {
     let next = AtomicUsize::new(0);
     let task = || {
-        std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|index| *index < count).for_each(&work);
+        std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+            .take_while(|index| *index < count)
+            .for_each(&work);
     };
     with_crew(&task, |crew| {
         crew.invite(threads.min(count).saturating_sub(1));

@@ -146,8 +146,6 @@ static void launch_with_own_arguments(size_t index, void *argument) {
 }
 
 TEST(threads_share_one_kernel) {
-  if (is_oclgrind(t)) SKIP("Oclgrind aborts when two kernels run at once");
-
   run_threads(8, launch_with_own_arguments, &(shared_kernel){t, new_kernels(t).ramp});
 }
 

@@ -8,13 +8,15 @@
 use crate::framework::Framework;
 use crate::memory::{Access, Allocation, Block, Pool};
 use crate::registry::Handle;
-use crate::shard::Shard;
+use crate::shard::{Shard, my_index};
 use crate::stream::{Point, Timeline};
 use crate::tensor::{Backing, Operand};
 use crate::transfer::Direction;
 
 /// Copies up to this size take so little time that a shard may be held for them.
 const COPIED_IN_PLACE: usize = 16 << 10;
+/// The same for another thread's shard, which many threads may be asking for.
+const COPIED_FOR_OTHERS: usize = 512;
 
 pub enum Mem {
     Bare(Block),
@@ -37,7 +39,8 @@ impl Mem {
             let is_in_raw_use = block.pending.is_open();
             // SAFETY: the block is moved out and overwritten; nothing between the two can unwind.
             unsafe {
-                let operand = Operand::of_allocation(Allocation::from_block(std::ptr::read(block), handle), false);
+                let operand =
+                    Operand::of_allocation(Allocation::from_block(std::ptr::read(block), handle), false);
                 std::ptr::write(self, Self::Shared(Operand { is_in_raw_use, ..operand }));
             }
         }
@@ -59,7 +62,13 @@ impl Mem {
                 block.needs_zeroing = false;
                 Some((host, block.size, block.pool()))
             }
-            Self::Shared(Operand { backing: Backing::Allocation(allocation), offset, size, is_read_only, .. }) => {
+            Self::Shared(Operand {
+                backing: Backing::Allocation(allocation),
+                offset,
+                size,
+                is_read_only,
+                ..
+            }) => {
                 let host = allocation.place.host().filter(|_| !(*is_read_only && access.writes()))?;
                 allocation.is_at_rest().then(|| (host + *offset, *size, allocation.pool()))
             }
@@ -78,8 +87,10 @@ impl Mem {
     pub fn try_as_cuda(&mut self, access: Access, on: &Timeline, held: &Shard) -> Option<usize> {
         let Self::Bare(block) = self else { return None };
         let (engine, place, pending) = (&block.pool().engine, block.place(), block.pending);
-        let is_plain = engine.device.framework == Framework::Cuda && on.is_on(&engine.context) && place.host().is_none();
-        let is_ordered = pending.timeline == on.handle() || pending.is_none() || pending.ended(held).is_none();
+        let is_plain =
+            engine.device.framework == Framework::Cuda && on.is_on(&engine.context) && place.host().is_none();
+        let is_ordered =
+            pending.timeline == on.handle() || pending.is_none() || pending.ended(held).is_none();
         let is_ready = access == Access::Discard || (access == Access::ReadWrite && !block.needs_zeroing);
         (is_plain && is_ordered && is_ready && block.size > 0).then(|| {
             (block.pending, block.needs_zeroing) = (Point::open(on.handle()), false);
@@ -90,16 +101,26 @@ impl Mem {
     /// # Safety
     /// `outer` is valid for `size` bytes.
     #[inline(always)]
-    pub unsafe fn try_copy(&mut self, shard: &mut Shard, direction: Direction, offset: usize, outer: usize, size: usize) -> Option<()> {
+    pub unsafe fn try_copy(
+        &mut self,
+        shard: &mut Shard,
+        direction: Direction,
+        offset: usize,
+        outer: usize,
+        size: usize,
+    ) -> Option<()> {
         let held = match self {
             Self::Bare(block) => block.size,
             Self::Shared(operand) => operand.size,
         };
-        if size.wrapping_sub(1) >= COPIED_IN_PLACE || offset > held.checked_sub(size)? || crate::trace::is_on() {
+        let most = if size <= COPIED_FOR_OTHERS || shard.index() == my_index() { COPIED_IN_PLACE } else { 0 };
+        if size.wrapping_sub(1) >= most || offset > held.checked_sub(size)? || crate::trace::is_on() {
             return None;
         }
-        let (host, _, pool) = self.host_at_rest(direction.access(), (direction == Direction::In).then_some(size))?;
-        let ((dst, src), (bytes_in, bytes_out)) = (direction.arrange(host + offset, outer), direction.arrange(size, 0));
+        let (host, _, pool) =
+            self.host_at_rest(direction.access(), (direction == Direction::In).then_some(size))?;
+        let ((dst, src), (bytes_in, bytes_out)) =
+            (direction.arrange(host + offset, outer), direction.arrange(size, 0));
         // SAFETY: the range was checked, the shard keeps the handle alive, and the caller vouches for its own.
         unsafe { std::ptr::copy(src as *const u8, dst as *mut u8, size) };
         pool.count_traffic(shard, bytes_in, bytes_out);

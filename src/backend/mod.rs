@@ -51,8 +51,12 @@ pub struct Backend {
 impl Backend {
     fn on(devices: Vec<&'static Device>, limit: Option<usize>, borrowed: Option<usize>) -> Result<Self> {
         trace::start()?;
-        let mut seats = devices.into_iter().map(|device| Arc::new(Seat { site: OnceCell::new(), device, limit, borrowed }));
-        let first = seats.next().ok_or_else(|| error!(Unavailable, "the context has no device that the driver lists"))?;
+        let mut seats = devices
+            .into_iter()
+            .map(|device| Arc::new(Seat { site: OnceCell::new(), device, limit, borrowed }));
+        let first = seats
+            .next()
+            .ok_or_else(|| error!(Unavailable, "the context has no device that the driver lists"))?;
         Ok(Self { first, others: seats.collect() })
     }
 
@@ -81,7 +85,9 @@ impl Backend {
 
     pub fn select(&self, index: usize) -> Result<Self> {
         let seat = self.seats().nth(index).cloned();
-        let first = seat.ok_or_else(|| error!(OutOfRange, "index {index} is past the backend's {} devices", self.seats().count()))?;
+        let first = seat.ok_or_else(|| {
+            error!(OutOfRange, "index {index} is past the backend's {} devices", self.seats().count())
+        })?;
         Ok(Self { first, others: Vec::new() })
     }
 

@@ -20,22 +20,33 @@ impl Entry {
 
     pub fn of(allocation: &Allocation) -> Self {
         let plain = Self::unlabelled(allocation.size, allocation.space);
-        Self { kind: if allocation.is_adopted() { "adopted" } else { plain.kind }, label: allocation.label(), ..plain }
+        Self {
+            kind: if allocation.is_adopted() { "adopted" } else { plain.kind },
+            label: allocation.label(),
+            ..plain
+        }
     }
 }
 
 impl Backend {
     /// Of the first device, with the bytes that eviction has written back from it.
     pub fn stats(&self) -> (Stats, u64) {
-        self.started_site().map(|site| (site.pool.stats(), site.evicted_bytes.load(Relaxed))).unwrap_or_default()
+        self.started_site()
+            .map(|site| (site.pool.stats(), site.evicted_bytes.load(Relaxed)))
+            .unwrap_or_default()
     }
 }
 
 /// `memory` is what handles hold on the backend; its tensors are found here.
 pub fn report(backend: &Backend, memory: Vec<Entry>) -> String {
     let rooms = backend.started_site().map(|site| site.describe_rooms()).unwrap_or_default();
-    let rooms = rooms.into_iter().map(|(size, label, is_home)| Entry { size, kind: if is_home { "adopted" } else { "tensor" }, label });
-    let entry = |entry: Entry| json!({ "size": entry.size, "kind": entry.kind, "label": entry.label }).to_string();
+    let rooms = rooms.into_iter().map(|(size, label, is_home)| Entry {
+        size,
+        kind: if is_home { "adopted" } else { "tensor" },
+        label,
+    });
+    let entry =
+        |entry: Entry| json!({ "size": entry.size, "kind": entry.kind, "label": entry.label }).to_string();
     let allocations: Vec<_> = memory.into_iter().chain(rooms).map(entry).collect();
     let (stats, evicted_bytes) = backend.stats();
     let stats = json!({
@@ -49,5 +60,8 @@ pub fn report(backend: &Backend, memory: Vec<Entry>) -> String {
         "evicted_bytes": evicted_bytes,
     });
     let (device, framework) = (json!(backend.device().name), json!(backend.device().framework.name()));
-    format!(r#"{{"device":{device},"framework":{framework},"stats":{stats},"allocations":[{}]}}"#, allocations.join(","))
+    format!(
+        r#"{{"device":{device},"framework":{framework},"stats":{stats},"allocations":[{}]}}"#,
+        allocations.join(",")
+    )
 }

@@ -30,7 +30,8 @@ pub fn reference<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
 #[inline(always)]
 pub fn bytes_at<T>(pointer: *const T, size: usize, name: &str) -> Result<usize> {
     ensure!(!pointer.is_null() || size == 0, InvalidArgument, "{name} is null, for {size} bytes");
-    let fits = (pointer as usize).checked_add(size).is_some_and(|end| isize::try_from(end).is_ok()) || size == 0;
+    let fits =
+        (pointer as usize).checked_add(size).is_some_and(|end| isize::try_from(end).is_ok()) || size == 0;
     ensure!(fits, OutOfRange, "{size} bytes at {name} ({pointer:p}) run past the end of memory");
     Ok(pointer as usize)
 }
@@ -55,26 +56,47 @@ pub fn c_text<'a>(pointer: *const c_char) -> Option<&'a CStr> {
 }
 
 pub fn utf8<'a>(pointer: *const c_char, name: &str) -> Result<Option<&'a str>> {
-    c_text(pointer).map(CStr::to_str).transpose().map_err(|cause| error!(InvalidArgument, "{name} is not UTF-8: {cause}"))
+    c_text(pointer)
+        .map(CStr::to_str)
+        .transpose()
+        .map_err(|cause| error!(InvalidArgument, "{name} is not UTF-8: {cause}"))
 }
 
 #[inline(always)]
 pub fn check_reserved(reserved: &[u64], name: &str) -> Result {
-    ensure!(reserved.iter().all(|word| *word == 0), InvalidArgument, "{name}.reserved is {reserved:?}, not zero");
+    ensure!(
+        reserved.iter().all(|word| *word == 0),
+        InvalidArgument,
+        "{name}.reserved is {reserved:?}, not zero"
+    );
     Ok(())
 }
 
 #[inline(always)]
 pub fn check_flags(flags: u32, allowed: u32) -> Result {
-    ensure!(flags & !allowed == 0, InvalidArgument, "flags {flags:#x} have bits {:#x}, which this call does not take", flags & !allowed);
+    ensure!(
+        flags & !allowed == 0,
+        InvalidArgument,
+        "flags {flags:#x} have bits {:#x}, which this call does not take",
+        flags & !allowed
+    );
     Ok(())
 }
 
 /// Writes as many items as fit, and reports how many there are.
-pub fn write_list<T>(out: *mut T, capacity: usize, count: *mut usize, items: impl FnOnce() -> Result<Vec<T>>) -> Result {
+pub fn write_list<T>(
+    out: *mut T,
+    capacity: usize,
+    count: *mut usize,
+    items: impl FnOnce() -> Result<Vec<T>>,
+) -> Result {
     let count = Out::new(count, "count")?;
     ensure!(!out.is_null() || capacity == 0, InvalidArgument, "out is null, with a capacity of {capacity}");
     let items = items()?;
     count.set(items.len())?;
-    items.into_iter().take(capacity).enumerate().try_for_each(|(index, item)| Out::new(out.wrapping_add(index), "out")?.set(item))
+    items
+        .into_iter()
+        .take(capacity)
+        .enumerate()
+        .try_for_each(|(index, item)| Out::new(out.wrapping_add(index), "out")?.set(item))
 }

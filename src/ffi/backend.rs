@@ -60,7 +60,10 @@ fn configured(config: &co_backend_config) -> Result<Backend> {
         framework: FRAMEWORKS.decode(config.framework)?,
         kind: DEVICE_TYPES.decode(config.device_type)?,
         platforms: list(config.platforms, config.platform_count, "config.platforms")?,
-        devices: list(config.devices, config.device_count, "config.devices")?.iter().map(|device| device.get()).collect::<Result<_>>()?,
+        devices: list(config.devices, config.device_count, "config.devices")?
+            .iter()
+            .map(|device| device.get())
+            .collect::<Result<_>>()?,
     };
     Backend::new(&selection, usize::try_from(config.memory_limit).ok().filter(|limit| *limit > 0))
 }
@@ -71,7 +74,11 @@ fn configured(config: &co_backend_config) -> Result<Backend> {
 pub unsafe extern "C" fn co_backend_new(config: *const co_backend_config, out: *mut co_backend) -> co_status {
     guard(|| {
         let out = Out::new(out, "out")?;
-        let backend = if config.is_null() { Backend::new(&Selection::default(), None) } else { configured(reference(config, "config")?) };
+        let backend = if config.is_null() {
+            Backend::new(&Selection::default(), None)
+        } else {
+            configured(reference(config, "config")?)
+        };
         out.set(co_backend::register(backend?)?)
     })
 }
@@ -84,7 +91,12 @@ pub extern "C" fn co_backend_free(backend: co_backend) -> co_status {
 
 /// Lists the backend's devices, as `co_devices` does.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_backend_devices(backend: co_backend, out: *mut co_device, capacity: usize, count: *mut usize) -> co_status {
+pub unsafe extern "C" fn co_backend_devices(
+    backend: co_backend,
+    out: *mut co_device,
+    capacity: usize,
+    count: *mut usize,
+) -> co_status {
     guard(|| {
         let backend = backend.get()?;
         write_list(out, capacity, count, || Ok(backend.devices().map(co_device::of).collect()))
@@ -94,7 +106,11 @@ pub unsafe extern "C" fn co_backend_devices(backend: co_backend, out: *mut co_de
 /// Work goes to a backend's first device. This gives a backend for another of its devices, which
 /// shares that device's pool and limit with the original.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_backend_select(backend: co_backend, index: usize, out: *mut co_backend) -> co_status {
+pub unsafe extern "C" fn co_backend_select(
+    backend: co_backend,
+    index: usize,
+    out: *mut co_backend,
+) -> co_status {
     guard(|| {
         let (backend, out) = (backend.get()?, Out::new(out, "out")?);
         out.set(co_backend::register(backend.select(index)?)?)
@@ -138,14 +154,17 @@ fn memory_of(pool: &Pool) -> Vec<Entry> {
     let entry = |handle| {
         let mut slot = MEMS.lock(handle).ok()?;
         let allocation = match slot.value() {
-            Mem::Bare(block) => return std::ptr::eq(block.pool(), pool).then(|| Entry::unlabelled(block.size, block.space)),
+            Mem::Bare(block) => {
+                return std::ptr::eq(block.pool(), pool).then(|| Entry::unlabelled(block.size, block.space));
+            }
             Mem::Shared(operand) => match &operand.backing {
                 Backing::Allocation(allocation) => allocation.clone(),
                 Backing::Loan(_) => return None,
             },
         };
         drop(slot);
-        (std::ptr::eq(allocation.pool(), pool) && seen.insert(Arc::as_ptr(&allocation))).then(|| Entry::of(&allocation))
+        (std::ptr::eq(allocation.pool(), pool) && seen.insert(Arc::as_ptr(&allocation)))
+            .then(|| Entry::of(&allocation))
     };
     MEMS.handles().filter_map(entry).collect()
 }
@@ -153,11 +172,21 @@ fn memory_of(pool: &Pool) -> Vec<Entry> {
 /// The statistics and every live allocation with its label, as JSON. Like `snprintf`, it writes at
 /// most `capacity` bytes with the terminator, and `length` gets the whole length without it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_backend_report(backend: co_backend, out: *mut c_char, capacity: usize, length: *mut usize) -> co_status {
+pub unsafe extern "C" fn co_backend_report(
+    backend: co_backend,
+    out: *mut c_char,
+    capacity: usize,
+    length: *mut usize,
+) -> co_status {
     guard(|| {
         let (backend, length) = (backend.get()?, Out::new(length, "length")?);
-        ensure!(!out.is_null() || capacity == 0, InvalidArgument, "out is null, with a capacity of {capacity}");
-        let text = report(&backend, backend.started_site().map(|site| memory_of(&site.pool)).unwrap_or_default());
+        ensure!(
+            !out.is_null() || capacity == 0,
+            InvalidArgument,
+            "out is null, with a capacity of {capacity}"
+        );
+        let text =
+            report(&backend, backend.started_site().map(|site| memory_of(&site.pool)).unwrap_or_default());
         if let Some(room) = capacity.checked_sub(1) {
             let size = room.min(text.len());
             // SAFETY: the caller vouches for `capacity` bytes.

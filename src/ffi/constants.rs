@@ -146,7 +146,9 @@ impl<T: Copy + PartialEq> Codes<T> {
     #[inline(always)]
     pub(super) fn decode(&self, code: u32) -> Result<T> {
         let found = self.1.iter().find(|entry| entry.0 == code);
-        found.map(|entry| entry.1).ok_or_else(|| error!(InvalidArgument, "{code} ({code:#x}) is no {}", self.0))
+        found
+            .map(|entry| entry.1)
+            .ok_or_else(|| error!(InvalidArgument, "{code} ({code:#x}) is no {}", self.0))
     }
 
     pub(super) fn find(&self, value: T) -> Option<u32> {

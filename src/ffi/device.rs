@@ -39,8 +39,13 @@ impl co_device {
         let invalid = || handle.invalid(Kind::Device as u8);
         let framework = Framework::ALL.get((handle.generation() as usize).wrapping_sub(1));
         let framework = framework.filter(|_| handle.kind() == Kind::Device as u8).ok_or_else(invalid)?;
-        let devices = framework.devices().map_err(|error| if error.status() == Status::Forked { error } else { invalid() })?;
-        devices.get(handle.index() as usize).filter(|device| Self::of(device).id == self.id).ok_or_else(invalid)
+        let devices = framework
+            .devices()
+            .map_err(|error| if error.status() == Status::Forked { error } else { invalid() })?;
+        devices
+            .get(handle.index() as usize)
+            .filter(|device| Self::of(device).id == self.id)
+            .ok_or_else(invalid)
     }
 }
 
@@ -54,8 +59,17 @@ fn c_name(text: &str) -> [c_char; 256] {
 ///
 /// Lists write up to `capacity` items, and always report the whole `count`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_devices(framework: co_framework, out: *mut co_device, capacity: usize, count: *mut usize) -> co_status {
-    guard(|| write_list(out, capacity, count, || Ok(list_devices(FRAMEWORKS.decode(framework)?)?.into_iter().map(co_device::of).collect())))
+pub unsafe extern "C" fn co_devices(
+    framework: co_framework,
+    out: *mut co_device,
+    capacity: usize,
+    count: *mut usize,
+) -> co_status {
+    guard(|| {
+        write_list(out, capacity, count, || {
+            Ok(list_devices(FRAMEWORKS.decode(framework)?)?.into_iter().map(co_device::of).collect())
+        })
+    })
 }
 
 /// Describes a device without starting it.

@@ -12,7 +12,8 @@ use std::ffi::{c_char, c_void};
 
 /// A kernel for the native backend. It runs the items `begin[axis] <= i < end[axis]` of three axes,
 /// on several threads at once. `args[k]` points at argument k's bytes or value.
-pub type co_native_fn = Option<unsafe extern "C" fn(begin: *const usize, end: *const usize, args: *const *mut c_void)>;
+pub type co_native_fn =
+    Option<unsafe extern "C" fn(begin: *const usize, end: *const usize, args: *const *mut c_void)>;
 
 /// Set one of `mem`, `tensor`, or `value` with `size`. Any view or slice may be passed; a tensor's
 /// loan ends when `co_launch` returns.
@@ -78,7 +79,8 @@ pub unsafe extern "C" fn co_program_new(
 ) -> co_status {
     guard(|| {
         let (site, language, out) = (backend.site()?, LANGUAGES.decode(language)?, Out::new(out, "out")?);
-        let (code, options) = (list(code.cast(), size, "code")?, utf8(options, "options")?.unwrap_or_default());
+        let (code, options) =
+            (list(code.cast(), size, "code")?, utf8(options, "options")?.unwrap_or_default());
         out.set(co_program { id: PROGRAMS.insert(Program::build(site, language, code, options)?)?.0 })
     })
 }
@@ -91,7 +93,11 @@ pub extern "C" fn co_program_free(program: co_program) -> co_status {
 
 /// Finds a kernel by name. In CUDA C, declare it `extern "C"`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_kernel_new(program: co_program, name: *const c_char, out: *mut co_kernel) -> co_status {
+pub unsafe extern "C" fn co_kernel_new(
+    program: co_program,
+    name: *const c_char,
+    out: *mut co_kernel,
+) -> co_status {
     guard(|| {
         let (program, out) = (PROGRAMS.get(Handle(program.id))?, Out::new(out, "out")?);
         let name = c_text(name).ok_or_else(|| error!(InvalidArgument, "name is null"))?;
@@ -101,7 +107,11 @@ pub unsafe extern "C" fn co_kernel_new(program: co_program, name: *const c_char,
 
 /// Makes a kernel of a C function, for a native backend.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_kernel_from_function(backend: co_backend, function: co_native_fn, out: *mut co_kernel) -> co_status {
+pub unsafe extern "C" fn co_kernel_from_function(
+    backend: co_backend,
+    function: co_native_fn,
+    out: *mut co_kernel,
+) -> co_status {
     guard(|| {
         let (site, out) = (backend.site()?, Out::new(out, "out")?);
         let function = function.ok_or_else(|| error!(InvalidArgument, "function is null"))?;
@@ -118,9 +128,16 @@ pub extern "C" fn co_kernel_free(kernel: co_kernel) -> co_status {
 /// Runs a kernel with up to `CO_MAX_ARGS` arguments. Their access modes order it among other work,
 /// and bring tensors to its backend.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_launch(kernel: co_kernel, grid: *const co_grid, args: *const co_arg, count: usize, stream: co_stream) -> co_status {
+pub unsafe extern "C" fn co_launch(
+    kernel: co_kernel,
+    grid: *const co_grid,
+    args: *const co_arg,
+    count: usize,
+    stream: co_stream,
+) -> co_status {
     guard(|| {
-        let (kernel, grid, stream) = (KERNELS.get(Handle(kernel.id))?, reference(grid, "grid")?, stream.or_blocking()?);
+        let (kernel, grid, stream) =
+            (KERNELS.get(Handle(kernel.id))?, reference(grid, "grid")?, stream.or_blocking()?);
         check_reserved(&grid.reserved, "grid")?;
         let most = co_limit::CO_MAX_ARGS as usize;
         ensure!(count <= most, InvalidArgument, "{count} arguments is more than {most}");

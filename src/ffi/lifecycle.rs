@@ -34,9 +34,11 @@ fn describe_memory(handle: Handle) -> Option<String> {
 
 fn list_leaks() {
     let mut out = std::io::BufWriter::new(std::io::stderr().lock());
-    let mut list = |handles: &mut dyn Iterator<Item = Handle>, describe: &dyn Fn(Handle) -> Option<String>| {
+    let mut list = |handles: &mut dyn Iterator<Item = Handle>,
+                    describe: &dyn Fn(Handle) -> Option<String>| {
         for handle in handles {
-            let (kind, details) = (kind_name(handle.kind()).unwrap_or_default(), describe(handle).unwrap_or_default());
+            let (kind, details) =
+                (kind_name(handle.kind()).unwrap_or_default(), describe(handle).unwrap_or_default());
             // There is nowhere left to report a failure to write.
             let _ = writeln!(out, "coaster: leaked {kind} {handle}{details}");
         }
@@ -47,5 +49,8 @@ fn list_leaks() {
         let tensor = TENSORS.find(handle)?;
         Some(labelled(format!(": {} bytes, shape {:?}", tensor.range.len(), tensor.shape), tensor.label()))
     });
-    list(&mut STREAMS.handles().chain(EVENTS.handles()).chain(PROGRAMS.handles()).chain(KERNELS.handles()), &|_| None);
+    list(
+        &mut STREAMS.handles().chain(EVENTS.handles()).chain(PROGRAMS.handles()).chain(KERNELS.handles()),
+        &|_| None,
+    );
 }

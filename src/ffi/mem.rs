@@ -42,7 +42,12 @@ pub unsafe extern "C" fn co_alloc(backend: co_backend, size: usize, out: *mut co
 
 /// Like `co_alloc`, with `CO_MEM_PINNED` or `CO_MEM_UNINITIALIZED` in `flags`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_alloc_with(backend: co_backend, size: usize, flags: u32, out: *mut co_mem) -> co_status {
+pub unsafe extern "C" fn co_alloc_with(
+    backend: co_backend,
+    size: usize,
+    flags: u32,
+    out: *mut co_mem,
+) -> co_status {
     allocate(backend, size, flags, out)
 }
 
@@ -95,12 +100,18 @@ pub unsafe extern "C" fn co_mem_get_info(mem: co_mem, out: *mut co_mem_info) -> 
     };
     guard(|| {
         let bare = match MEMS.lock(Handle(mem.id))?.value() {
-            Mem::Bare(block) => Some(info(block.pool().engine.device, flags_of(block.space, false), block.size)),
+            Mem::Bare(block) => {
+                Some(info(block.pool().engine.device, flags_of(block.space, false), block.size))
+            }
             Mem::Shared(_) => None,
         };
         let shared = || {
             let view = mem.hold()?;
-            Ok(info(view.allocation.engine().device, flags_of(view.allocation.space, view.is_read_only), view.size))
+            Ok(info(
+                view.allocation.engine().device,
+                flags_of(view.allocation.space, view.is_read_only),
+                view.size,
+            ))
         };
         Out::new(out, "out")?.set(bare.map_or_else(shared, Ok)?)
     })
@@ -111,7 +122,8 @@ pub unsafe extern "C" fn co_mem_get_info(mem: co_mem, out: *mut co_mem_info) -> 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_mem_set_label(mem: co_mem, label: *const c_char) -> co_status {
     guard(|| {
-        let (operand, label, most) = (mem.operand()?, utf8(label, "the label")?, co_limit::CO_MAX_LABEL as usize);
+        let (operand, label, most) =
+            (mem.operand()?, utf8(label, "the label")?, co_limit::CO_MAX_LABEL as usize);
         let size = label.map_or(0, str::len);
         ensure!(size <= most, InvalidArgument, "the label has {size} bytes, more than {most}");
         operand.set_label(label.map(Box::from));

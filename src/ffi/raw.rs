@@ -36,7 +36,11 @@ pub struct co_raw {
 /// Waits for earlier work on native or pinned memory, and gives its address, valid until `co_free`.
 /// After queueing work on the memory, ask again. Size 0 gives null.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_mem_as_native(mem: co_mem, access: co_access, pointer: *mut *mut c_void) -> co_status {
+pub unsafe extern "C" fn co_mem_as_native(
+    mem: co_mem,
+    access: co_access,
+    pointer: *mut *mut c_void,
+) -> co_status {
     guard(|| {
         let (out, access) = (Out::new(pointer, "pointer")?, ACCESSES.decode(access)?);
         let at_once = MEMS.lock(Handle(mem.id))?.value().try_as_native(access);
@@ -61,12 +65,19 @@ fn lend(framework: Framework, mem: co_mem, access: Access, stream: co_stream) ->
     let (handle, stream, operand) = (Handle(mem.id), stream.or_blocking()?, mem.operand()?);
     operand.peek(|view| {
         let device = view.allocation.engine().device;
-        ensure!(device.framework == framework, WrongBackend, "the memory is on {device}, not on {}", framework.name());
+        ensure!(
+            device.framework == framework,
+            WrongBackend,
+            "the memory is on {device}, not on {}",
+            framework.name()
+        );
         check_stream(stream.get(), &[view.all(access)?])
     })?;
     let view = operand.hold(true);
     let used = view.all(access)?;
-    let raw = used.expose(handle).and_then(|raw| used.begin_raw_use(handle, stream.get().map(Stream::timeline)).map(|()| raw));
+    let raw = used
+        .expose(handle)
+        .and_then(|raw| used.begin_raw_use(handle, stream.get().map(Stream::timeline)).map(|()| raw));
     // Last, so that a `co_free` that races with this call cannot leave the use open.
     let noted = MEMS.lock(handle).map(|mut entry| entry.value().operand(handle).is_in_raw_use = true);
     noted.inspect_err(|_| view.allocation.end_raw_use(handle, used.range.clone())).and(raw)
@@ -79,12 +90,19 @@ fn lend(framework: Framework, mem: co_mem, access: Access, stream: co_stream) ->
 /// comes before later library calls. After queueing library work on the memory on another stream,
 /// ask again.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_mem_as_cuda(mem: co_mem, access: co_access, stream: co_stream, device_pointer: *mut *mut c_void) -> co_status {
+pub unsafe extern "C" fn co_mem_as_cuda(
+    mem: co_mem,
+    access: co_access,
+    stream: co_stream,
+    device_pointer: *mut *mut c_void,
+) -> co_status {
     guard(|| {
         let (out, access) = (Out::new(device_pointer, "device_pointer")?, ACCESSES.decode(access)?);
         let mut entry = MEMS.lock(Handle(mem.id))?;
         let (slot, shard) = entry.parts();
-        let at_once = STREAMS.peek(Handle(stream.id), shard).and_then(|held| slot.try_as_cuda(access, held.stream.timeline(), shard));
+        let at_once = STREAMS
+            .peek(Handle(stream.id), shard)
+            .and_then(|held| slot.try_as_cuda(access, held.stream.timeline(), shard));
         drop(entry);
         out.set(at_once.map_or_else(|| lend(Framework::Cuda, mem, access, stream), Ok)? as _)
     })
@@ -94,8 +112,15 @@ pub unsafe extern "C" fn co_mem_as_cuda(mem: co_mem, access: co_access, stream: 
 /// finish your own work on it before the next library call. Pinned memory, and a view that OpenCL
 /// cannot align, are `CO_ERR_UNSUPPORTED`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_mem_as_opencl(mem: co_mem, access: co_access, stream: co_stream, cl_mem: *mut *mut c_void) -> co_status {
-    guard(|| Out::new(cl_mem, "cl_mem")?.set(lend(Framework::OpenCl, mem, ACCESSES.decode(access)?, stream)? as _))
+pub unsafe extern "C" fn co_mem_as_opencl(
+    mem: co_mem,
+    access: co_access,
+    stream: co_stream,
+    cl_mem: *mut *mut c_void,
+) -> co_status {
+    guard(|| {
+        Out::new(cl_mem, "cl_mem")?.set(lend(Framework::OpenCl, mem, ACCESSES.decode(access)?, stream)? as _)
+    })
 }
 
 /// What `co_mem_into_raw` hands out as the owner.
@@ -117,7 +142,9 @@ unsafe extern "C" fn release_exported(owner: *mut c_void) {
 
 /// The allocation, if `holders` references to it are all that there are.
 fn sole_allocation(operand: &Operand, holders: usize) -> Result<&Arc<Allocation>> {
-    let Backing::Allocation(allocation) = &operand.backing else { return Err(error!(Busy, "the memory is a tensor's loan")) };
+    let Backing::Allocation(allocation) = &operand.backing else {
+        return Err(error!(Busy, "the memory is a tensor's loan"));
+    };
     ensure!(!operand.is_view, Busy, "the memory is a view");
     let others = Arc::strong_count(allocation).saturating_sub(holders);
     ensure!(others == 0, Busy, "{others} views or calls in progress still use the memory");
@@ -143,12 +170,17 @@ pub unsafe extern "C" fn co_mem_into_raw(mem: co_mem, out: *mut co_raw) -> co_st
         }
         let is_host = allocation.place.host().is_some();
         out.set(co_raw {
-            framework: FRAMEWORKS.encode(Some(if is_host { Framework::Native } else { allocation.engine().device.framework })),
+            framework: FRAMEWORKS.encode(Some(if is_host {
+                Framework::Native
+            } else {
+                allocation.engine().device.framework
+            })),
             flags: flags_of(allocation.space, operand.is_read_only),
             data: if allocation.size == 0 { 0 } else { allocation.place.address() } as _,
             size: allocation.size,
             release: Some(release_exported),
-            owner: Box::into_raw(Box::new(Exported { epoch: process::epoch(), _operand: operand.clone() })).cast(),
+            owner: Box::into_raw(Box::new(Exported { epoch: process::epoch(), _operand: operand.clone() }))
+                .cast(),
             reserved: [0; 2],
         })
     })
@@ -162,7 +194,12 @@ fn locate(raw: &co_raw, site: &Site) -> Result<Place> {
     if framework == Framework::Native || raw.flags & PINNED != 0 {
         return Ok(Place::Host(data));
     }
-    ensure!(framework == device.framework, WrongBackend, "{} memory cannot be adopted on {device}", framework.name());
+    ensure!(
+        framework == device.framework,
+        WrongBackend,
+        "{} memory cannot be adopted on {device}",
+        framework.name()
+    );
     if raw.size > 0 {
         // SAFETY: the caller vouches for its pointer or `cl_mem`.
         unsafe { site.engine().context.check_buffer(data, raw.size) }?;
@@ -174,20 +211,28 @@ fn locate(raw: &co_raw, site: &Site) -> Result<Place> {
 /// context. `stream` is where the caller works on it, as in `co_mem_as_cuda`. Work is ordered within
 /// one adoption, so adopt a range once and make views of it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_mem_from_raw(backend: co_backend, raw: *const co_raw, stream: co_stream, out: *mut co_mem) -> co_status {
+pub unsafe extern "C" fn co_mem_from_raw(
+    backend: co_backend,
+    raw: *const co_raw,
+    stream: co_stream,
+    out: *mut co_mem,
+) -> co_status {
     guard(|| {
-        let (site, raw, stream, out) = (backend.site()?, reference(raw, "raw")?, stream.or_blocking()?, Out::new(out, "out")?);
+        let (site, raw, stream, out) =
+            (backend.site()?, reference(raw, "raw")?, stream.or_blocking()?, Out::new(out, "out")?);
         let place = locate(raw, &site)?;
         site.check_stream(stream.get())?;
         let allocation = Allocation::adopt(site.pool.share(), place, raw.size, space_of(raw.flags));
-        let operand = Operand { is_in_raw_use: true, ..Operand::of_allocation(allocation, raw.flags & READ_ONLY != 0) };
+        let operand =
+            Operand { is_in_raw_use: true, ..Operand::of_allocation(allocation, raw.flags & READ_ONLY != 0) };
         let (view, on) = (operand.clone().hold(false), stream.get().map(Stream::timeline));
         // Ordinary host memory is no business of the device's default stream.
         let is_unqueued = on.is_none() && place.host().is_some() && raw.flags & PINNED == 0;
         let on = if on.is_some() || is_unqueued { on } else { site.engine().default_timeline()? };
         let mem = co_mem::register(operand)?;
         if on.is_some() {
-            Use { allocation: &view.allocation, range: 0..raw.size, access: Access::ReadWrite }.note_raw_use(Handle(mem.id), on)?;
+            Use { allocation: &view.allocation, range: 0..raw.size, access: Access::ReadWrite }
+                .note_raw_use(Handle(mem.id), on)?;
         }
         if let (Some(release), owner) = (raw.release, raw.owner as usize) {
             // SAFETY: the caller's own function, called once.
@@ -207,7 +252,11 @@ pub unsafe extern "C" fn co_stream_as_raw(stream: co_stream, out: *mut *mut c_vo
 /// (null or 1) is accepted. Its per-thread stream, a stream under graph capture and an out-of-order
 /// queue are `CO_ERR_UNSUPPORTED`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_stream_from_raw(backend: co_backend, raw: *mut c_void, out: *mut co_stream) -> co_status {
+pub unsafe extern "C" fn co_stream_from_raw(
+    backend: co_backend,
+    raw: *mut c_void,
+    out: *mut co_stream,
+) -> co_status {
     guard(|| {
         let (site, out) = (backend.site()?, Out::new(out, "out")?);
         // SAFETY: the caller vouches for its stream.
@@ -221,17 +270,27 @@ pub unsafe extern "C" fn co_stream_from_raw(backend: co_backend, raw: *mut c_voi
 pub unsafe extern "C" fn co_backend_as_raw(backend: co_backend, out: *mut *mut c_void) -> co_status {
     guard(|| {
         let (site, out) = (backend.site()?, Out::new(out, "out")?);
-        ensure!(site.engine().device.framework != Framework::Native, Unsupported, "a native backend has no raw context");
+        ensure!(
+            site.engine().device.framework != Framework::Native,
+            Unsupported,
+            "a native backend has no raw context"
+        );
         out.set(site.engine().context.raw() as _)
     })
 }
 
 /// Borrows a `CUcontext` or `cl_context`, which must outlive the backend and all that is made from it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_backend_from_raw(framework: co_framework, context: *mut c_void, out: *mut co_backend) -> co_status {
+pub unsafe extern "C" fn co_backend_from_raw(
+    framework: co_framework,
+    context: *mut c_void,
+    out: *mut co_backend,
+) -> co_status {
     guard(|| {
         let out = Out::new(out, "out")?;
-        let framework = FRAMEWORKS.decode(framework)?.ok_or_else(|| error!(InvalidArgument, "CO_AUTO does not say whose context it is"))?;
+        let framework = FRAMEWORKS
+            .decode(framework)?
+            .ok_or_else(|| error!(InvalidArgument, "CO_AUTO does not say whose context it is"))?;
         ensure!(!context.is_null() || framework == Framework::Native, InvalidArgument, "context is null");
         // SAFETY: the caller vouches for its context.
         out.set(co_backend::register(unsafe { Backend::from_raw(framework, context as usize) }?)?)

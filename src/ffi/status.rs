@@ -23,6 +23,8 @@ extern "C" fn on_load() {
         MESSAGE_KEY.store(key, Relaxed);
     }
     crate::process::prepare();
+    // PoCL compiles on its own threads, and registers that compiler's exit handlers at any time.
+    crate::process::before_exit_handlers(crate::stream::drain_at_exit);
 }
 
 #[cold]
@@ -31,7 +33,8 @@ pub(super) fn remember(error: Error) -> co_status {
     let (message, key) = (error.to_string(), MESSAGE_KEY.load(Relaxed));
     // SAFETY: the key's value is null or this thread's own copy; a missing key is refused.
     unsafe {
-        let (old, new) = (libc::pthread_getspecific(key), libc::strndup(message.as_ptr().cast(), message.len()));
+        let (old, new) =
+            (libc::pthread_getspecific(key), libc::strndup(message.as_ptr().cast(), message.len()));
         libc::free(if libc::pthread_setspecific(key, new.cast()) == 0 { old } else { new.cast() });
     }
     error.status() as co_status
@@ -50,7 +53,12 @@ pub extern "C" fn co_status_name(status: co_status) -> *const c_char {
         CO_ERR_OUT_OF_MEMORY CO_ERR_UNAVAILABLE CO_ERR_WRONG_BACKEND CO_ERR_CONFLICTING_CONFIG CO_ERR_READ_ONLY
         CO_ERR_BUSY CO_ERR_BUILD CO_ERR_DEVICE CO_ERR_IO CO_ERR_FORKED CO_ERR_UNSUPPORTED CO_ERR_INTERNAL
     );
-    names.iter().find(|(value, _)| *value == status).map_or("unknown status\0", |(_, name)| name).as_ptr().cast()
+    names
+        .iter()
+        .find(|(value, _)| *value == status)
+        .map_or("unknown status\0", |(_, name)| name)
+        .as_ptr()
+        .cast()
 }
 
 /// The message of this thread's latest failure, valid until its next one. Never null.

@@ -39,8 +39,16 @@ fn shape_of<'a>(shape: *const usize, rank: usize) -> Result<&'a [usize]> {
 
 /// Makes a tensor of zeros. It takes memory only where it is acquired.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_tensor_new(dtype: co_dtype, shape: *const usize, rank: usize, out: *mut co_tensor) -> co_status {
-    guard(|| Out::new(out, "out")?.set(co_tensor::register(Tensor::zeros(DTYPES.decode(dtype)?, shape_of(shape, rank)?)?)?))
+pub unsafe extern "C" fn co_tensor_new(
+    dtype: co_dtype,
+    shape: *const usize,
+    rank: usize,
+    out: *mut co_tensor,
+) -> co_status {
+    guard(|| {
+        Out::new(out, "out")?
+            .set(co_tensor::register(Tensor::zeros(DTYPES.decode(dtype)?, shape_of(shape, rank)?)?)?)
+    })
 }
 
 /// Its slices, reshapes and loans stay valid.
@@ -66,13 +74,23 @@ pub unsafe extern "C" fn co_tensor_get_info(tensor: co_tensor, out: *mut co_tens
 
 /// The indices `begin <= i < end` of the first axis, as a tensor that shares its parent's state.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_tensor_slice(tensor: co_tensor, begin: usize, end: usize, out: *mut co_tensor) -> co_status {
+pub unsafe extern "C" fn co_tensor_slice(
+    tensor: co_tensor,
+    begin: usize,
+    end: usize,
+    out: *mut co_tensor,
+) -> co_status {
     guard(|| Out::new(out, "out")?.set(co_tensor::register(tensor.get()?.slice(begin, end)?)?))
 }
 
 /// The same bytes in another shape of the same size.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_tensor_reshape(tensor: co_tensor, shape: *const usize, rank: usize, out: *mut co_tensor) -> co_status {
+pub unsafe extern "C" fn co_tensor_reshape(
+    tensor: co_tensor,
+    shape: *const usize,
+    rank: usize,
+    out: *mut co_tensor,
+) -> co_status {
     guard(|| Out::new(out, "out")?.set(co_tensor::register(tensor.get()?.reshape(shape_of(shape, rank)?)?)?))
 }
 
@@ -83,9 +101,15 @@ pub unsafe extern "C" fn co_tensor_reshape(tensor: co_tensor, shape: *const usiz
 /// `CO_ERR_BUSY` to need more room around a slice whose loan has given out a raw pointer, unless
 /// both read: acquire the larger range first.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_tensor_acquire(tensor: co_tensor, backend: co_backend, access: co_access, out: *mut co_mem) -> co_status {
+pub unsafe extern "C" fn co_tensor_acquire(
+    tensor: co_tensor,
+    backend: co_backend,
+    access: co_access,
+    out: *mut co_mem,
+) -> co_status {
     guard(|| {
-        let (tensor, site, access, out) = (tensor.get()?, backend.site()?, ACCESSES.decode(access)?, Out::new(out, "out")?);
+        let (tensor, site, access, out) =
+            (tensor.get()?, backend.site()?, ACCESSES.decode(access)?, Out::new(out, "out")?);
         out.set(co_mem::register(Operand::of_loan(tensor.acquire(&site, access)?))?)
     })
 }

@@ -34,17 +34,26 @@ pub struct co_region {
 impl co_region {
     /// The destination's and the source's.
     fn sides(&self) -> (Region, Region) {
-        let side = |offset, pitch, is_destination| Region { extent: self.extent, offset, pitch, is_destination };
+        let side =
+            |offset, pitch, is_destination| Region { extent: self.extent, offset, pitch, is_destination };
         (side(self.dst_offset, self.dst_pitch, true), side(self.src_offset, self.src_pitch, false))
     }
 }
 
 #[inline(always)]
-fn sync(direction: Direction, mem: co_mem, offset: usize, host: *const c_void, size: usize, stream: co_stream) -> Result {
+fn sync(
+    direction: Direction,
+    mem: co_mem,
+    offset: usize,
+    host: *const c_void,
+    size: usize,
+    stream: co_stream,
+) -> Result {
     let mut entry = MEMS.lock(Handle(mem.id))?;
     let (slot, shard) = entry.parts();
     // SAFETY: the caller vouches for its memory.
-    if stream.id == 0 && !host.is_null() && unsafe { slot.try_copy(shard, direction, offset, host as usize, size) }.is_some() {
+    let mut at_once = || unsafe { slot.try_copy(shard, direction, offset, host as usize, size) };
+    if stream.id == 0 && !host.is_null() && at_once().is_some() {
         return Ok(());
     }
     let operand = slot.operand(Handle(mem.id)).clone();
@@ -58,7 +67,12 @@ fn sync(direction: Direction, mem: co_mem, offset: usize, host: *const c_void, s
 
 /// Copies from the caller's memory, and returns when the bytes have arrived.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_sync_in(dst: co_mem, offset: usize, src: *const c_void, size: usize) -> co_status {
+pub unsafe extern "C" fn co_sync_in(
+    dst: co_mem,
+    offset: usize,
+    src: *const c_void,
+    size: usize,
+) -> co_status {
     guard(|| sync(Direction::In, dst, offset, src, size, co_stream { id: 0 }))
 }
 
@@ -72,16 +86,25 @@ pub unsafe extern "C" fn co_sync_out(src: co_mem, offset: usize, dst: *mut c_voi
 /// downloads in the background, use `co_copy` with pinned memory or with `co_mem_from_raw` of your
 /// own buffer.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_sync_in_async(dst: co_mem, offset: usize, src: *const c_void, size: usize, stream: co_stream) -> co_status {
+pub unsafe extern "C" fn co_sync_in_async(
+    dst: co_mem,
+    offset: usize,
+    src: *const c_void,
+    size: usize,
+    stream: co_stream,
+) -> co_status {
     guard(|| sync(Direction::In, dst, offset, src, size, stream))
 }
 
 fn sync_batch(direction: Direction, segments: *const co_segment, count: usize) -> Result {
     let segments = list(segments, count, "segments")?;
     let runs = || segments.chunk_by(|a, b| a.mem.id == b.mem.id);
-    let (mut views, mut uses, mut hosts) = (try_with_capacity(count)?, try_with_capacity(count)?, try_with_capacity(count)?);
+    let (mut views, mut uses, mut hosts) =
+        (try_with_capacity(count)?, try_with_capacity(count)?, try_with_capacity(count)?);
     let at = |index: usize| move |error: crate::error::Error| error.during(format_args!("segment {index}"));
-    runs().try_fold(0, |index, run| run[0].mem.hold().map(|view| views.push(view)).map(|()| index + run.len()).map_err(at(index)))?;
+    runs().try_fold(0, |index, run| {
+        run[0].mem.hold().map(|view| views.push(view)).map(|()| index + run.len()).map_err(at(index))
+    })?;
     for (view, run) in views.iter().zip(runs()) {
         for segment in run {
             uses.push(view.part(segment.offset, segment.size, direction.access()).map_err(at(hosts.len()))?);
@@ -115,47 +138,87 @@ fn sync_strided(direction: Direction, mem: co_mem, host: *const c_void, region: 
 
 /// `co_sync_in` for a box. `src_offset` counts from `src`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_sync_in_strided(dst: co_mem, src: *const c_void, region: *const co_region) -> co_status {
+pub unsafe extern "C" fn co_sync_in_strided(
+    dst: co_mem,
+    src: *const c_void,
+    region: *const co_region,
+) -> co_status {
     guard(|| sync_strided(Direction::In, dst, src, region))
 }
 
 /// `co_sync_out` for a box. `dst_offset` counts from `dst`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_sync_out_strided(src: co_mem, dst: *mut c_void, region: *const co_region) -> co_status {
+pub unsafe extern "C" fn co_sync_out_strided(
+    src: co_mem,
+    dst: *mut c_void,
+    region: *const co_region,
+) -> co_status {
     guard(|| sync_strided(Direction::Out, src, dst, region))
 }
 
-fn sync_file(direction: Direction, mem: co_mem, offset: usize, fd: c_int, file_offset: u64, size: usize) -> Result {
+fn sync_file(
+    direction: Direction,
+    mem: co_mem,
+    offset: usize,
+    fd: c_int,
+    file_offset: u64,
+    size: usize,
+) -> Result {
     transfer::copy_file(direction, mem.hold()?.part(offset, size, direction.access())?, fd, file_offset)
 }
 
 /// Reads exactly `size` bytes of a file, and leaves the descriptor's own offset alone. A short file
 /// or a pipe is `CO_ERR_IO`. After a read that failed midway, the range holds old and new bytes.
 #[unsafe(no_mangle)]
-pub extern "C" fn co_sync_in_file(dst: co_mem, offset: usize, fd: c_int, file_offset: u64, size: usize) -> co_status {
+pub extern "C" fn co_sync_in_file(
+    dst: co_mem,
+    offset: usize,
+    fd: c_int,
+    file_offset: u64,
+    size: usize,
+) -> co_status {
     guard(|| sync_file(Direction::In, dst, offset, fd, file_offset, size))
 }
 
 /// Writes exactly `size` bytes to a file, and leaves the descriptor's own offset alone. A full disk,
 /// a pipe or append mode is `CO_ERR_IO`.
 #[unsafe(no_mangle)]
-pub extern "C" fn co_sync_out_file(src: co_mem, offset: usize, fd: c_int, file_offset: u64, size: usize) -> co_status {
+pub extern "C" fn co_sync_out_file(
+    src: co_mem,
+    offset: usize,
+    fd: c_int,
+    file_offset: u64,
+    size: usize,
+) -> co_status {
     guard(|| sync_file(Direction::Out, src, offset, fd, file_offset, size))
 }
 
 /// Copies between any two backends. Overlapping ranges behave as in `memmove`.
 #[unsafe(no_mangle)]
-pub extern "C" fn co_copy(dst: co_mem, dst_offset: usize, src: co_mem, src_offset: usize, size: usize, stream: co_stream) -> co_status {
+pub extern "C" fn co_copy(
+    dst: co_mem,
+    dst_offset: usize,
+    src: co_mem,
+    src_offset: usize,
+    size: usize,
+    stream: co_stream,
+) -> co_status {
     guard(|| {
         let (dst, src, stream) = (dst.hold()?, src.hold()?, stream.or_blocking()?);
-        let (dst, src) = (dst.part(dst_offset, size, Access::Discard)?, src.part(src_offset, size, Access::Read)?);
+        let (dst, src) =
+            (dst.part(dst_offset, size, Access::Discard)?, src.part(src_offset, size, Access::Read)?);
         Copy::new(Side::of(dst), Side::of(src)).start(stream.get())
     })
 }
 
 /// `co_copy` for a box, as if all of the source were read first.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_copy_strided(dst: co_mem, src: co_mem, region: *const co_region, stream: co_stream) -> co_status {
+pub unsafe extern "C" fn co_copy_strided(
+    dst: co_mem,
+    src: co_mem,
+    region: *const co_region,
+    stream: co_stream,
+) -> co_status {
     guard(|| {
         let (dst, src, stream) = (dst.hold()?, src.hold()?, stream.or_blocking()?);
         let (to, from) = reference(region, "region")?.sides();
@@ -165,7 +228,14 @@ pub unsafe extern "C" fn co_copy_strided(dst: co_mem, src: co_mem, region: *cons
 
 /// Repeats a pattern of any size over a range, whose size is a multiple of the pattern's.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn co_fill(dst: co_mem, offset: usize, size: usize, pattern: *const c_void, pattern_size: usize, stream: co_stream) -> co_status {
+pub unsafe extern "C" fn co_fill(
+    dst: co_mem,
+    offset: usize,
+    size: usize,
+    pattern: *const c_void,
+    pattern_size: usize,
+    stream: co_stream,
+) -> co_status {
     guard(|| {
         let (dst, stream) = (dst.hold()?, stream.or_blocking()?);
         let used = dst.part(offset, size, Access::Discard)?;

@@ -28,6 +28,10 @@ pub struct Traits {
     pub is_divisible: bool,
     /// Staging gains nothing.
     pub shares_host_memory: bool,
+    /// The bytes from which a copy over the bus takes longer than starting it.
+    pub worthwhile_copy: usize,
+    /// `Queue::copy_list` works.
+    pub copies_lists: bool,
     /// `Device::pin` may work.
     pub pins_in_place: bool,
 }

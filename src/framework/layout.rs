@@ -6,7 +6,10 @@ use std::ops::Range;
 pub enum Place {
     Host(usize),
     /// `buffer` is a device pointer or a `cl_mem`.
-    Device { buffer: usize, offset: usize },
+    Device {
+        buffer: usize,
+        offset: usize,
+    },
 }
 
 impl Place {
@@ -142,11 +145,16 @@ impl Layout {
 
     pub fn slices(&self) -> impl Iterator<Item = Self> {
         let extent = [self.extent[0], self.extent[1], 1];
-        (0..self.extent[2]).map(move |slice| Self { place: self.place.after(slice * self.pitch[1]), extent, ..*self })
+        (0..self.extent[2]).map(move |slice| Self {
+            place: self.place.after(slice * self.pitch[1]),
+            extent,
+            ..*self
+        })
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Place> {
-        self.slices().flat_map(|slice| (0..slice.extent[1]).map(move |row| slice.place.after(row * slice.pitch[0])))
+        self.slices()
+            .flat_map(|slice| (0..slice.extent[1]).map(move |row| slice.place.after(row * slice.pitch[0])))
     }
 }
 

@@ -19,14 +19,18 @@ impl Library {
     pub fn open(name: &OsStr) -> Result<Self> {
         // SAFETY: the names are those of drivers, which are made to be loaded.
         let library = unsafe { libloading::Library::new(name) };
-        library.map(|library| Self(ManuallyDrop::new(library))).map_err(|why| error!(Unavailable, "{}", reason(why)))
+        library
+            .map(|library| Self(ManuallyDrop::new(library)))
+            .map_err(|why| error!(Unavailable, "{}", reason(why)))
     }
 
     /// # Safety
     /// `F` is the symbol's function pointer type.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
         // SAFETY: the caller vouches for the type, and the library stays loaded.
-        unsafe { self.0.get::<F>(name) }.map(|symbol| *symbol).map_err(|why| error!(Unavailable, "{}", reason(why)))
+        unsafe { self.0.get::<F>(name) }
+            .map(|symbol| *symbol)
+            .map_err(|why| error!(Unavailable, "{}", reason(why)))
     }
 }
 

@@ -145,7 +145,12 @@ pub trait Queue: Any + Send + Sync {
     }
 
     /// One side is this queue's context, and the other a peer of it.
-    unsafe fn copy_between(&self, _dst: (&dyn Context, Place), _src: (&dyn Context, Place), _size: usize) -> Result {
+    unsafe fn copy_between(
+        &self,
+        _dst: (&dyn Context, Place),
+        _src: (&dyn Context, Place),
+        _size: usize,
+    ) -> Result {
         unsupported("peers")
     }
 

@@ -19,7 +19,9 @@ impl Argument<'_> {
     #[inline]
     fn fits(&self, parameter: Parameter) -> bool {
         match (self, parameter) {
-            (Self::Memory(..) | Self::Tensor(..), Parameter::Memory) | (Self::Local(_), Parameter::Local) => true,
+            (Self::Memory(..) | Self::Tensor(..), Parameter::Memory) | (Self::Local(_), Parameter::Local) => {
+                true
+            }
             (Self::Memory(..) | Self::Tensor(..), Parameter::Sized(size)) => size == size_of::<usize>(),
             (Self::Value(bytes), Parameter::Value(size)) => size.is_none_or(|size| size == bytes.len()),
             (Self::Value(bytes), Parameter::Sized(size)) => size == bytes.len(),
@@ -56,18 +58,38 @@ pub fn check(args: &[Argument], signature: &Signature, engine: &Arc<Engine>) -> 
     for (index, arg) in args.iter().enumerate() {
         match arg {
             Argument::Local(size) => local_bytes = local_bytes.saturating_add(*size),
-            Argument::Memory(operand, access) => check_memory(operand, *access, engine).map_err(|why| why.during(format_args!("argument {index}")))?,
+            Argument::Memory(operand, access) => check_memory(operand, *access, engine)
+                .map_err(|why| why.during(format_args!("argument {index}")))?,
             _ => {}
         }
     }
     let most = signature.limits.local_bytes;
-    ensure!(local_bytes <= most, InvalidArgument, "{local_bytes} bytes of local memory is more than the {most} available");
+    ensure!(
+        local_bytes <= most,
+        InvalidArgument,
+        "{local_bytes} bytes of local memory is more than the {most} available"
+    );
     let Some(parameters) = &signature.parameters else { return Ok(()) };
-    let passed = || args.iter().enumerate().filter(|(_, arg)| signature.local_is_parameter || !matches!(arg, Argument::Local(_)));
-    ensure!(passed().count() == parameters.len(), InvalidArgument, "it takes {} arguments, not {}", parameters.len(), passed().count());
+    let passed = || {
+        args.iter()
+            .enumerate()
+            .filter(|(_, arg)| signature.local_is_parameter || !matches!(arg, Argument::Local(_)))
+    };
+    ensure!(
+        passed().count() == parameters.len(),
+        InvalidArgument,
+        "it takes {} arguments, not {}",
+        parameters.len(),
+        passed().count()
+    );
     let misfit = passed().zip(parameters).find(|((_, arg), parameter)| !arg.fits(**parameter));
     misfit.map_or(Ok(()), |((index, arg), parameter)| {
-        Err(error!(InvalidArgument, "argument {index} is {}, but the parameter takes {}", arg.describe(), describe(*parameter)))
+        Err(error!(
+            InvalidArgument,
+            "argument {index} is {}, but the parameter takes {}",
+            arg.describe(),
+            describe(*parameter)
+        ))
     })
 }
 
@@ -76,7 +98,13 @@ fn check_memory(operand: &Operand, access: Access, engine: &Arc<Engine>) -> Resu
     operand.peek(|view| {
         let (owner, is_native) = (view.allocation.engine(), engine.device.framework == Framework::Native);
         let is_reachable = Arc::ptr_eq(owner, engine) || (is_native && view.place().host().is_some());
-        ensure!(is_reachable, WrongBackend, "the memory is on {}, not in this context of {}", owner.device, engine.device);
+        ensure!(
+            is_reachable,
+            WrongBackend,
+            "the memory is on {}, not in this context of {}",
+            owner.device,
+            engine.device
+        );
         view.all(access).map(drop)
     })
 }
@@ -136,7 +164,12 @@ struct StandIn {
 
 /// Calls `launch` with the driver's form of the arguments. `uses` are those of memory and tensors.
 #[inline]
-pub fn with_driver_args(lane: &Lane, args: &[Argument], uses: &[Use], launch: impl FnOnce(&[Arg]) -> Result) -> Result {
+pub fn with_driver_args(
+    lane: &Lane,
+    args: &[Argument],
+    uses: &[Use],
+    launch: impl FnOnce(&[Arg]) -> Result,
+) -> Result {
     let (mut owners, mut stand_ins, mut uses) = (Vec::<Owner>::new(), Vec::new(), uses.iter());
     let mut passed = SmallVec::<[Arg; 8]>::new();
     for arg in args {
@@ -151,14 +184,19 @@ pub fn with_driver_args(lane: &Lane, args: &[Argument], uses: &[Use], launch: im
                         owners.push(owner);
                         raw
                     }
-                    Err(error) if error.status() == Status::Unsupported => stand_in(lane, used, &mut stand_ins)?,
+                    Err(error) if error.status() == Status::Unsupported => {
+                        stand_in(lane, used, &mut stand_ins)?
+                    }
                     Err(error) => return Err(error),
                 })
             }
         });
     }
     launch(&passed)?;
-    stand_ins.iter().filter(|stand_in| stand_in.writes).try_for_each(|stand_in| copy_box(lane, &stand_in.original, &stand_in.copy))
+    stand_ins
+        .iter()
+        .filter(|stand_in| stand_in.writes)
+        .try_for_each(|stand_in| copy_box(lane, &stand_in.original, &stand_in.copy))
 }
 
 #[cold]

@@ -43,14 +43,17 @@ fn check_group(global: [usize; 3], group: [usize; 3], limits: &Limits) -> Result
         "local size {group:?} does not divide global size {global:?}"
     );
     ensure!(
-        group.iter().product::<usize>() <= limits.group_items && (0..3).all(|axis| group[axis] <= limits.group_extent[axis]),
+        group.iter().product::<usize>() <= limits.group_items
+            && (0..3).all(|axis| group[axis] <= limits.group_extent[axis]),
         InvalidArgument,
         "local size {group:?} is more than the device's {:?}, or than {} items in all",
         limits.group_extent,
         limits.group_items
     );
     let other = limits.required_group.filter(|required| *required != group);
-    other.map_or(Ok(()), |required| Err(error!(InvalidArgument, "local size {group:?} is not the required {required:?}")))
+    other.map_or(Ok(()), |required| {
+        Err(error!(InvalidArgument, "local size {group:?} is not the required {required:?}"))
+    })
 }
 
 /// Exactly `global` items must run, so each axis takes a divisor.
@@ -59,11 +62,14 @@ fn choose_group(global: [usize; 3], limits: &Limits) -> [usize; 3] {
     // First the least that keeps the number of groups within the device's limit.
     let mut group: [usize; 3] = std::array::from_fn(|axis| match global[axis] {
         items if items <= limits.groups[axis] => 1,
-        items => (items.div_ceil(limits.groups[axis])..=limits.group_extent[axis]).find(|size| items.is_multiple_of(*size)).unwrap_or(1),
+        items => (items.div_ceil(limits.groups[axis])..=limits.group_extent[axis])
+            .find(|size| items.is_multiple_of(*size))
+            .unwrap_or(1),
     });
     for axis in (0..3).filter(|axis| global[*axis] > 1) {
         let others = group[(axis + 1) % 3] * group[(axis + 2) % 3];
-        let most = (USUAL_GROUP.min(limits.group_items) / others).min(limits.group_extent[axis]).min(global[axis]);
+        let most =
+            (USUAL_GROUP.min(limits.group_items) / others).min(limits.group_extent[axis]).min(global[axis]);
         let whole_warps = (1..=most / WARP).rev().map(|warps| warps * WARP);
         let best = whole_warps.chain((1..=most).rev()).find(|size| global[axis].is_multiple_of(*size));
         group[axis] = group[axis].max(best.unwrap_or(1));

@@ -62,7 +62,8 @@ impl Kernel {
     fn note_launch(&self, timeline: &Timeline) {
         if self.last_timeline.load(Relaxed) != timeline.handle().0 {
             let (mut timelines, held) = (self.timelines.lock(), Shard::mine());
-            timelines.retain(|other| *other != timeline.handle() && !Point::open(*other).ended(&held).is_none());
+            timelines
+                .retain(|other| *other != timeline.handle() && !Point::open(*other).ended(&held).is_none());
             timelines.push(timeline.handle());
             self.last_timeline.store(timeline.handle().0, Relaxed);
         }
@@ -70,8 +71,15 @@ impl Kernel {
 
     /// # Safety
     /// The kernel touches only what its arguments allow.
-    pub unsafe fn launch(&self, global: [usize; 3], local: [usize; 3], args: &[Argument], stream: Option<&Stream>) -> Result {
-        let (engine, signature, on) = (self.site.engine(), self.function.signature(), stream.map(Stream::timeline));
+    pub unsafe fn launch(
+        &self,
+        global: [usize; 3],
+        local: [usize; 3],
+        args: &[Argument],
+        stream: Option<&Stream>,
+    ) -> Result {
+        let (engine, signature, on) =
+            (self.site.engine(), self.function.signature(), stream.map(Stream::timeline));
         let refused = |error: crate::error::Error| error.during(format_args!("kernel {}", self.name));
         self.site.check_stream(stream).map_err(refused)?;
         arguments::check(args, signature, engine).map_err(refused)?;
@@ -88,7 +96,9 @@ impl Kernel {
                 arguments::with_driver_args(lane, args, &uses, |args| {
                     // SAFETY: grid and arguments were checked, the uses keep the memory, and dropping
                     // the kernel keeps the function.
-                    unsafe { self.function.launch(lane.queue, &grid, args) }.map_err(refused).map(|()| has_started = true)
+                    unsafe { self.function.launch(lane.queue, &grid, args) }
+                        .map_err(refused)
+                        .map(|()| has_started = true)
                 })
             })
         });
@@ -103,7 +113,10 @@ impl Kernel {
 impl Drop for Kernel {
     fn drop(&mut self) {
         let mut points = Points::default();
-        self.timelines.get_mut().iter().for_each(|timeline| points.add(Point::open(*timeline).ended(&Shard::mine())));
+        self.timelines
+            .get_mut()
+            .iter()
+            .for_each(|timeline| points.add(Point::open(*timeline).ended(&Shard::mine())));
         if !points.is_empty() {
             self.site.engine().streams.retain(points, Box::new(self.function.clone()));
         }

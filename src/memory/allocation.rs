@@ -43,7 +43,8 @@ pub struct Allocation {
 
 impl Allocation {
     fn new(place: Place, size: usize, space: Space, state: State, source: Source) -> Self {
-        let mut allocation = Self { place, size, space, is_divisible: true, state: SpinLock::new(state), source };
+        let mut allocation =
+            Self { place, size, space, is_divisible: true, state: SpinLock::new(state), source };
         allocation.is_divisible = place.host().is_some() || allocation.engine().device.traits.is_divisible;
         allocation
     }
@@ -145,16 +146,26 @@ impl View {
     #[inline]
     pub fn check_range(held: usize, offset: usize, size: usize) -> Result<Range<usize>> {
         let end = offset.checked_add(size).filter(|end| *end <= held);
-        end.map(|end| offset..end)
-            .ok_or_else(|| error!(OutOfRange, "{size} bytes at offset {offset} do not fit in memory of {held} bytes"))
+        end.map(|end| offset..end).ok_or_else(|| {
+            error!(OutOfRange, "{size} bytes at offset {offset} do not fit in memory of {held} bytes")
+        })
     }
 
     /// Checks that these bytes exist and allow `access`.
     #[inline]
     pub fn part(&self, offset: usize, size: usize, access: Access) -> Result<Use<'_>> {
         let range = Self::check_range(self.size, offset, size)?;
-        ensure!(access == Access::Read || !self.is_read_only, ReadOnly, "this memory of {} bytes is read-only", self.size);
-        Ok(Use { allocation: &self.allocation, range: self.offset + range.start..self.offset + range.end, access })
+        ensure!(
+            access == Access::Read || !self.is_read_only,
+            ReadOnly,
+            "this memory of {} bytes is read-only",
+            self.size
+        );
+        Ok(Use {
+            allocation: &self.allocation,
+            range: self.offset + range.start..self.offset + range.end,
+            access,
+        })
     }
 
     #[inline]

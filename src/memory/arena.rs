@@ -83,7 +83,11 @@ impl Default for Arena {
 /// The one point that stands for both, if there is one.
 #[inline(always)]
 fn join(a: Point, b: Point) -> Option<Point> {
-    if a.timeline == b.timeline || a.is_none() || b.is_none() { Some(if a.tick > b.tick { a } else { b }) } else { None }
+    if a.timeline == b.timeline || a.is_none() || b.is_none() {
+        Some(if a.tick > b.tick { a } else { b })
+    } else {
+        None
+    }
 }
 
 impl Arena {
@@ -136,7 +140,18 @@ impl Arena {
         }
         let (lower, higher, previous, next) = (NONE, NONE, NONE, NONE);
         let (is_free, is_stray, pending) = (false, false, Point::NONE);
-        self.nodes.push(Node { address: 0, units: 0, is_free, is_stray, bin: 0, lower, higher, previous, next, pending });
+        self.nodes.push(Node {
+            address: 0,
+            units: 0,
+            is_free,
+            is_stray,
+            bin: 0,
+            lower,
+            higher,
+            previous,
+            next,
+            pending,
+        });
         self.spare = self.nodes.len() as u32 - 1;
         true
     }
@@ -147,7 +162,8 @@ impl Arena {
         let index = self.spare;
         let node = &mut self.nodes[index as usize];
         self.spare = node.next;
-        (node.address, node.units, node.lower, node.higher, node.pending) = (address, units, lower, higher, pending);
+        (node.address, node.units, node.lower, node.higher, node.pending) =
+            (address, units, lower, higher, pending);
         if let Some(higher) = self.nodes.get_mut(higher as usize) {
             higher.lower = index;
         }
@@ -204,7 +220,9 @@ impl Arena {
         let Node { lower, higher, .. } = self.nodes[index as usize];
         let mut is_stray = false;
         for neighbour in [higher, lower] {
-            let Some(other) = self.nodes.get(neighbour as usize).filter(|other| other.is_free) else { continue };
+            let Some(other) = self.nodes.get(neighbour as usize).filter(|other| other.is_free) else {
+                continue;
+            };
             let Some(joined) = join(pending, other.pending) else {
                 is_stray = true;
                 continue;
@@ -245,7 +263,8 @@ impl Arena {
     pub fn stray_points(&self) -> Points {
         let mut points = Points::default();
         for node in self.strays.iter().map(|index| &self.nodes[*index as usize]).filter(|node| node.is_free) {
-            let around = [node.lower, node.higher].into_iter().filter_map(|index| self.nodes.get(index as usize));
+            let around =
+                [node.lower, node.higher].into_iter().filter_map(|index| self.nodes.get(index as usize));
             around.chain([node]).filter(|node| node.is_free).for_each(|node| points.add(node.pending));
         }
         points
@@ -253,13 +272,16 @@ impl Arena {
 
     /// Merges what `over`, points that are done, no longer keeps apart.
     pub fn merge_strays(&mut self, over: &[Point]) {
-        let is_over = |point: Point| over.iter().any(|over| over.timeline == point.timeline && over.tick >= point.tick);
+        let is_over =
+            |point: Point| over.iter().any(|over| over.timeline == point.timeline && over.tick >= point.tick);
         let mut strays = std::mem::take(&mut self.strays);
         for index in strays.clone() {
             self.nodes[index as usize].is_stray = false;
             let Node { lower, higher, is_free, .. } = self.nodes[index as usize];
             for index in [lower, index, higher].into_iter().filter(|_| is_free) {
-                if let Some(node) = self.nodes.get_mut(index as usize).filter(|node| node.is_free && is_over(node.pending)) {
+                if let Some(node) =
+                    self.nodes.get_mut(index as usize).filter(|node| node.is_free && is_over(node.pending))
+                {
                     node.pending = Point::NONE;
                 }
             }
@@ -281,7 +303,8 @@ impl Arena {
     /// Removes the slabs that are wholly free, and gives their addresses and points.
     pub fn take_idle_slabs(&mut self) -> Vec<(usize, Point)> {
         let nodes = &self.nodes;
-        let is_idle = |first: &mut u32| nodes[*first as usize].is_free && nodes[*first as usize].higher == NONE;
+        let is_idle =
+            |first: &mut u32| nodes[*first as usize].is_free && nodes[*first as usize].higher == NONE;
         let idle: Vec<_> = self.slabs.extract_if(.., is_idle).collect();
         let take = |index| {
             self.unlist(index);

@@ -22,7 +22,11 @@ pub enum Bridge {
     #[default]
     Unbuilt,
     Impossible,
-    Open { imported: Buffer, exported: Buffer, size: usize },
+    Open {
+        imported: Buffer,
+        exported: Buffer,
+        size: usize,
+    },
 }
 
 pub struct Engine {
@@ -58,7 +62,11 @@ impl Engine {
         Arc::new(Self {
             device,
             bridge: Mutex::default(),
-            staging: Heap::new(context.clone(), Space::Pinned, Policy::Fixed { slab: LARGEST_STAGING, slabs: STAGING_SLABS }),
+            staging: Heap::new(
+                context.clone(),
+                Space::Pinned,
+                Policy::Fixed { slab: LARGEST_STAGING, slabs: STAGING_SLABS },
+            ),
             scratch: Heap::new(context.clone(), Space::Device, Policy::Growing { limit: None }),
             spare_queues: SpinLock::default(),
             default_stream: OnceCell::new(),
@@ -84,7 +92,8 @@ impl Engine {
         }
         let mut engines = ENGINES.get().others.lock();
         engines.retain(|engine| engine.strong_count() > 0);
-        let is_it = |engine: &Arc<Self>| std::ptr::eq(engine.device, device) && engine.context.raw() == context;
+        let is_it =
+            |engine: &Arc<Self>| std::ptr::eq(engine.device, device) && engine.context.raw() == context;
         if let Some(engine) = engines.iter().filter_map(Weak::upgrade).find(is_it) {
             return Ok(engine);
         }
@@ -103,7 +112,8 @@ impl Engine {
     /// Where callers that name no stream put their own work, if the framework has such a place.
     pub fn default_timeline(&self) -> Result<Option<&Timeline>> {
         let open = |queue| Stream::new(self.context.clone(), queue, Arc::default(), self.streams.clone());
-        let stream = self.default_stream.get_or_try_init(|| self.context.default_queue().map(open).transpose())?;
+        let stream =
+            self.default_stream.get_or_try_init(|| self.context.default_queue().map(open).transpose())?;
         Ok(stream.as_ref().map(Stream::timeline))
     }
 

@@ -119,7 +119,8 @@ impl Heap {
         if let Policy::Fixed { slab, .. } = self.policy {
             return slab;
         }
-        let share = self.reserved.load(Relaxed) / 32 / self.arena_shards.load(Relaxed).count_ones().max(1) as usize;
+        let share =
+            self.reserved.load(Relaxed) / 32 / self.arena_shards.load(Relaxed).count_ones().max(1) as usize;
         let size = share.clamp(USUAL_SLAB, LARGEST_SLAB).min(self.limit / 32);
         size - size % if size >= PAGE { PAGE } else { ALIGNMENT }
     }
@@ -163,7 +164,11 @@ impl Heap {
     fn cut(&self, shard: &mut Shard, size: usize) -> Option<Grant> {
         let arena = shard.index() as u8;
         let piece = self.arenas.get(shard).as_mut()?.allocate(size)?;
-        Some(Grant { spot: Spot { address: piece.address, node: piece.node, arena }, pending: piece.pending, is_zeroed: false })
+        Some(Grant {
+            spot: Spot { address: piece.address, node: piece.node, arena },
+            pending: piece.pending,
+            is_zeroed: false,
+        })
     }
 
     fn home(&self) -> usize {
@@ -180,7 +185,8 @@ impl Heap {
         if self.divides(size) {
             return self.cut(&mut Shard::lock(self.home()), size);
         }
-        let (address, pending) = self.store.lock().take_fitting(size, self.whole_size(size).max(size + size / 4))?;
+        let (address, pending) =
+            self.store.lock().take_fitting(size, self.whole_size(size).max(size + size / 4))?;
         Some(Grant { spot: Spot { address, ..Spot::NOWHERE }, pending, is_zeroed: false })
     }
 
@@ -188,7 +194,11 @@ impl Heap {
     fn borrow(&self, size: usize, may_lend: impl Fn(&Arena) -> bool) -> Option<Grant> {
         self.arena_shards().filter(|_| size <= LARGEST_SLAB).find_map(|index| {
             let mut shard = Shard::lock(index);
-            self.arenas.get(&mut shard).as_deref().is_some_and(&may_lend).then(|| self.cut(&mut shard, size))?
+            self.arenas
+                .get(&mut shard)
+                .as_deref()
+                .is_some_and(&may_lend)
+                .then(|| self.cut(&mut shard, size))?
         })
     }
 
@@ -235,7 +245,8 @@ impl Heap {
     fn grow(&self, size: usize) -> Result<Grant> {
         if !self.divides(size) {
             let mut store = self.store.lock();
-            store.peak_bytes = store.peak_bytes.max(self.reserved.load(Relaxed).saturating_sub(store.idle_bytes) + size);
+            store.peak_bytes =
+                store.peak_bytes.max(self.reserved.load(Relaxed).saturating_sub(store.idle_bytes) + size);
             let kept_bytes = store.peak_bytes + IDLE_ALLOWANCE;
             let surplus = store.take_oldest(kept_bytes);
             drop(store);
@@ -263,14 +274,24 @@ impl Heap {
 
     fn add_whole(&self, size: usize, rounded: usize) -> Result<Grant> {
         let spot = Spot { address: self.reserve(size, rounded)?, ..Spot::NOWHERE };
-        Ok(Grant { spot, pending: Point::NONE, is_zeroed: self.context.device().framework == Framework::Native })
+        Ok(Grant {
+            spot,
+            pending: Point::NONE,
+            is_zeroed: self.context.device().framework == Framework::Native,
+        })
     }
 
     /// Takes `size` bytes from the driver, for a request of `asked` bytes.
     fn reserve(&self, asked: usize, size: usize) -> Result<usize> {
         let (limit, device) = (self.limit, self.context.device());
-        let claim = self.reserved.fetch_update(Relaxed, Relaxed, |held| (size <= limit - held).then(|| held + size));
-        claim.map_err(|held| error!(OutOfMemory, "no room for {asked} bytes on {device}: {held} of the limit of {limit} are taken"))?;
+        let claim =
+            self.reserved.fetch_update(Relaxed, Relaxed, |held| (size <= limit - held).then(|| held + size));
+        claim.map_err(|held| {
+            error!(
+                OutOfMemory,
+                "no room for {asked} bytes on {device}: {held} of the limit of {limit} are taken"
+            )
+        })?;
         let buffer = self.context.allocate(self.space, size).map_err(|error| {
             self.reserved.fetch_sub(size, Relaxed);
             error.during(format_args!("allocating {asked} bytes on {device}"))
@@ -367,7 +388,11 @@ impl Heap {
 
     fn release_idle_wholes(&self, idle: Vec<(usize, Point)>, patience: Patience) {
         for (address, pending) in idle {
-            if patience.outlasts(pending) { self.release(address) } else { self.store.lock().put_idle(address, pending) }
+            if patience.outlasts(pending) {
+                self.release(address)
+            } else {
+                self.store.lock().put_idle(address, pending)
+            }
         }
     }
 
@@ -376,7 +401,9 @@ impl Heap {
         self.reap(patience);
         self.merge_strays(patience);
         let mut idle = self.store.lock().take_oldest(0);
-        idle.extend(self.arena_shards().filter_map(|index| self.with_arena(index, Arena::take_idle_slabs)).flatten());
+        idle.extend(
+            self.arena_shards().filter_map(|index| self.with_arena(index, Arena::take_idle_slabs)).flatten(),
+        );
         self.release_idle_wholes(idle, patience);
     }
 

@@ -4,7 +4,7 @@ use super::Engine;
 use super::heap::{Heap, Patience, Spot};
 use crate::error::Result;
 use crate::framework::{Device, Framework, Pace, Place, Queue, insist, native};
-use crate::stream::{Points, Timeline};
+use crate::stream::{Point, Points, Timeline};
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 
@@ -14,19 +14,26 @@ const STAGING_ALIGNMENT: usize = 4096;
 /// A caller that queues work faster than it runs waits once this much scratch is tied up.
 const PENDING_SCRATCH: usize = 256 << 20;
 
+/// A heap, and the place and size of a block from it.
+type Lease<'a> = (&'a Heap, Spot, usize);
+
 pub struct Lane<'a> {
     pub engine: &'a Engine,
     pub queue: &'a dyn Queue,
     /// None if the caller waits for the work.
     timeline: Option<&'a Timeline>,
     is_finished: Cell<bool>,
-    leases: RefCell<SmallVec<[(&'a Heap, Spot, usize); 2]>>,
+    leases: RefCell<SmallVec<[Lease<'a>; 2]>>,
 }
 
 impl Engine {
     /// Runs `work` on `timeline`, which is this engine's; without one, on a spare queue to its end.
     #[inline]
-    pub fn on_lane<R>(&self, timeline: Option<&Timeline>, work: impl FnOnce(&Lane) -> Result<R>) -> Result<R> {
+    pub fn on_lane<R>(
+        &self,
+        timeline: Option<&Timeline>,
+        work: impl FnOnce(&Lane) -> Result<R>,
+    ) -> Result<R> {
         let mut spare = None;
         let queue = match timeline {
             Some(timeline) => timeline.queue(),
@@ -36,10 +43,12 @@ impl Engine {
                 &**spare.insert(queue.map_or_else(|| self.context.new_queue(Pace::Foreground), Ok)?)
             }
         };
-        let lane = Lane { engine: self, queue, timeline, is_finished: Cell::new(false), leases: RefCell::default() };
+        let lane =
+            Lane { engine: self, queue, timeline, is_finished: Cell::new(false), leases: RefCell::default() };
         let result = work(&lane);
         // Also after a failure: what was queued before it still uses the caller's memory.
-        let finished = if timeline.is_some() || lane.is_finished.get() { Ok(()) } else { insist(|| queue.finish()) };
+        let finished =
+            if timeline.is_some() || lane.is_finished.get() { Ok(()) } else { insist(|| queue.finish()) };
         drop(lane);
         if let Some(queue) = spare {
             self.spare_queues.lock().push(queue);
@@ -74,8 +83,11 @@ impl<'a> Lane<'a> {
 
     /// Pinned memory until the lane's work is over, if any is left. It never waits for other streams.
     pub fn staging(&self, size: usize) -> Option<usize> {
-        let lease = || self.lease(&self.engine.staging, size.next_multiple_of(STAGING_ALIGNMENT), Patience::Poll).ok();
-        let after_own_work = || self.timeline.and_then(|timeline| timeline.now().wait().ok()).and_then(|()| lease());
+        let lease = || {
+            self.lease(&self.engine.staging, size.next_multiple_of(STAGING_ALIGNMENT), Patience::Poll).ok()
+        };
+        let after_own_work =
+            || self.timeline.and_then(|timeline| timeline.now().wait().ok()).and_then(|()| lease());
         lease().or_else(after_own_work).map(Place::address)
     }
 
@@ -92,6 +104,9 @@ impl Drop for Lane<'_> {
             match self.timeline {
                 // Deferred even on the device: the next user must not wait behind this stream.
                 Some(timeline) => heap.defer(spot, size, timeline.now(), Points::default()),
+                // Deferred so that the next transfer gets other lines: a device writes less than half as
+                // fast to those that a core still has in its cache.
+                None if heap.is_host => heap.defer(spot, size, Point::NONE, Points::default()),
                 None => heap.free(spot, size, Points::default()),
             }
         }

@@ -67,8 +67,10 @@ impl Ledger {
         for shard in &mut shards {
             let is_mine = shard.index() == index;
             let tally = self.tally(shard);
-            (tally.count, tally.bytes) = (tally.count + usize::from(is_mine), tally.bytes + if is_mine { size } else { 0 });
-            (peak, live, busy) = (peak + tally.allowance, live + tally.bytes, busy + usize::from(tally.count > 0));
+            (tally.count, tally.bytes) =
+                (tally.count + usize::from(is_mine), tally.bytes + if is_mine { size } else { 0 });
+            (peak, live, busy) =
+                (peak + tally.allowance, live + tally.bytes, busy + usize::from(tally.count > 0));
         }
         let slack = peak.saturating_sub(live);
         for shard in &mut shards {

@@ -50,7 +50,13 @@ impl Use<'_> {
     #[inline]
     fn visit(&self, on: Option<&Timeline>, ends_raw_use: bool) -> Visit {
         let on = on.map_or(Handle::NONE, Timeline::handle);
-        Visit { range: self.range.clone(), reach: self.reach(), writes: self.access.writes(), on, ends_raw_use }
+        Visit {
+            range: self.range.clone(),
+            reach: self.reach(),
+            writes: self.access.writes(),
+            on,
+            ends_raw_use,
+        }
     }
 
     #[inline]
@@ -66,9 +72,11 @@ fn wait(points: &Points, on: Option<&Timeline>) -> Result {
 /// Under the allocation's lock, so that no other use can come before the zeros.
 #[cold]
 fn zero(allocation: &Allocation, state: &mut State, on: Option<&Timeline>) -> Result {
-    let engine = if allocation.place.host().is_some() { super::Engine::native() } else { allocation.engine() };
+    let engine =
+        if allocation.place.host().is_some() { super::Engine::native() } else { allocation.engine() };
     let on = on.filter(|timeline| timeline.is_on(&engine.context));
-    let (all, mut points) = (Use { allocation, range: 0..allocation.size, access: Access::Discard }, Points::default());
+    let (all, mut points) =
+        (Use { allocation, range: 0..allocation.size, access: Access::Discard }, Points::default());
     state.hazards.conflicts(&all.visit(on, false), &mut points);
     wait(&points, on)?;
     // SAFETY: the allocation is alive, and the use is recorded if the fill stays in a queue.
@@ -92,7 +100,9 @@ impl<'a> Plan<'a> {
     fn gather(&mut self, uses: &[Use<'a>], on: Option<&Timeline>, ends_raw_use: bool) -> Result {
         // Those that replace everything come last, since the same operation may also read them.
         for replaces_all in [false, true] {
-            for used in uses.iter().filter(|used| used.replaces_all() == replaces_all && !used.range.is_empty()) {
+            for used in
+                uses.iter().filter(|used| used.replaces_all() == replaces_all && !used.range.is_empty())
+            {
                 let mut state = used.allocation.state.lock();
                 if state.needs_zeroing && replaces_all {
                     state.needs_zeroing = false;
@@ -109,7 +119,9 @@ impl<'a> Plan<'a> {
     /// A write that failed must not leave an earlier owner's bytes to be read.
     #[inline]
     fn conclude<R>(&self, result: Result<R>) -> Result<R> {
-        result.inspect_err(|_| self.unzeroed.iter().for_each(|allocation| allocation.state.lock().needs_zeroing = true))
+        result.inspect_err(|_| {
+            self.unzeroed.iter().for_each(|allocation| allocation.state.lock().needs_zeroing = true)
+        })
     }
 }
 
@@ -136,11 +148,16 @@ pub fn ordered<R>(uses: &[Use], on: Option<&Timeline>, work: impl FnOnce() -> Re
 
 /// Runs `job` in order on the thread of the native timeline `on`. The job gets the outcome of its
 /// waits, and its result is the timeline's.
-pub fn ordered_job(uses: &[Use], on: &Timeline, job: impl FnOnce(Result) -> Result + Send + 'static) -> Result {
+pub fn ordered_job(
+    uses: &[Use],
+    on: &Timeline,
+    job: impl FnOnce(Result) -> Result + Send + 'static,
+) -> Result {
     let mut plan = Plan::default();
     let result = plan.gather(uses, Some(on), true).and_then(|()| {
         // Now and not in the job, when a fence could come to lie behind work that waits for the job.
-        let fences: Vec<_> = plan.points.iter().filter_map(|point| point.fence().transpose()).collect::<Result<_>>()?;
+        let fences: Vec<_> =
+            plan.points.iter().filter_map(|point| point.fence().transpose()).collect::<Result<_>>()?;
         on.queue().run(Box::new(move || job(fences.iter().try_for_each(|fence| insist(|| fence.wait())))))?;
         record(uses, on);
         Ok(())
@@ -151,7 +168,9 @@ pub fn ordered_job(uses: &[Use], on: &Timeline, job: impl FnOnce(Result) -> Resu
 /// Whether a blocking operation might have to wait. Asks no driver.
 pub fn has_conflicts(uses: &[Use]) -> bool {
     let mut points = Points::default();
-    uses.iter().for_each(|used| used.allocation.state.lock().hazards.conflicts(&used.visit(None, false), &mut points));
+    uses.iter().for_each(|used| {
+        used.allocation.state.lock().hazards.conflicts(&used.visit(None, false), &mut points)
+    });
     !points.is_empty()
 }
 

@@ -96,9 +96,11 @@ pub struct PoolOwner(Arc<Pool>);
 impl PoolOwner {
     pub fn new(engine: Arc<Engine>, limit: Option<usize>) -> Self {
         let heap = |space, limit| Heap::new(engine.context.clone(), space, Policy::Growing { limit });
-        let pinned = (engine.device.framework != Framework::Native).then(|| Box::new(heap(Space::Pinned, None)));
+        let pinned =
+            (engine.device.framework != Framework::Native).then(|| Box::new(heap(Space::Pinned, None)));
         let on_device = heap(Space::Device, limit);
-        let pool = Arc::new(Pool { on_device, pinned, ledger: Ledger::default(), streams: Arc::default(), engine });
+        let pool =
+            Arc::new(Pool { on_device, pinned, ledger: Ledger::default(), streams: Arc::default(), engine });
         pool.engine.add_pool(&pool);
         Self(pool)
     }

@@ -61,7 +61,8 @@ impl Store {
     /// The buffers that have been idle longest, until no more than `kept_bytes` are left.
     pub fn take_oldest(&mut self, kept_bytes: usize) -> Vec<(usize, Point)> {
         let next = || {
-            let (age, size) = self.idle_sizes_by_age.first_key_value().filter(|_| self.idle_bytes > kept_bytes)?;
+            let (age, size) =
+                self.idle_sizes_by_age.first_key_value().filter(|_| self.idle_bytes > kept_bytes)?;
             self.remove_idle((*size, *age))
         };
         std::iter::from_fn(next).collect()
@@ -78,13 +79,17 @@ impl Store {
 
     /// What the oldest deferred memory of each timeline waits for.
     pub fn deferred_points(&self) -> Vec<Point> {
-        let first = |(timeline, queue): &(Handle, VecDeque<(u64, _)>)| Some(Point { timeline: *timeline, tick: queue.front()?.0 });
+        let first = |(timeline, queue): &(Handle, VecDeque<(u64, _)>)| {
+            Some(Point { timeline: *timeline, tick: queue.front()?.0 })
+        };
         self.deferred.iter().filter_map(first).collect()
     }
 
     /// The oldest deferred memory that waited for `over`, which is done.
     pub fn take_deferred(&mut self, over: Point) -> Vec<Deferred> {
-        let Some(index) = self.deferred.iter().position(|(timeline, _)| *timeline == over.timeline) else { return Vec::new() };
+        let Some(index) = self.deferred.iter().position(|(timeline, _)| *timeline == over.timeline) else {
+            return Vec::new();
+        };
         let queue = &mut self.deferred[index].1;
         let count = queue.iter().take_while(|(tick, _)| *tick <= over.tick).count();
         let taken: Vec<_> = queue.drain(..count).map(|(_, deferred)| deferred).collect();

@@ -33,7 +33,12 @@ impl Handle {
 
     #[inline(always)]
     pub fn new(kind: u8, shard: usize, generation: u32, index: u32) -> Self {
-        Self(u64::from(kind) << 60 | (shard as u64) << 56 | u64::from(generation) << INDEX_BITS | u64::from(index))
+        Self(
+            u64::from(kind) << 60
+                | (shard as u64) << 56
+                | u64::from(generation) << INDEX_BITS
+                | u64::from(index),
+        )
     }
 
     #[inline(always)]

@@ -6,6 +6,8 @@
 #![allow(unsafe_code)]
 
 mod handle;
+#[cfg(all(test, shuttle))]
+mod model;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -144,7 +146,8 @@ impl<T, const KIND: u8> Registry<T, KIND> {
         // SAFETY: the layout is not empty, and zeroed slots are valid.
         let slots = unsafe { std::alloc::alloc_zeroed(layout) };
         ensure!(!slots.is_null(), OutOfMemory, "no host memory for more handles");
-        let claim = self.page_count.fetch_update(Relaxed, Relaxed, |count| (count < PAGES).then_some(count + 1));
+        let claim =
+            self.page_count.fetch_update(Relaxed, Relaxed, |count| (count < PAGES).then_some(count + 1));
         let Ok(number) = claim else {
             // SAFETY: just allocated with this layout, and not published.
             unsafe { std::alloc::dealloc(slots, layout) };

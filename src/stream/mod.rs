@@ -6,6 +6,8 @@
 
 mod event;
 mod hazards;
+#[cfg(all(test, shuttle))]
+mod model;
 mod set;
 mod timeline;
 
@@ -54,7 +56,11 @@ impl Stream {
             return Some(&self.main);
         }
         let open = || self.set.open(Arc::new(Native), Native.new_queue(Pace::Background)?, Arc::default());
-        if self.is_exposed.load(Relaxed) { None } else { self.companion.get_or_try_init(open).ok().map(Arc::as_ref) }
+        if self.is_exposed.load(Relaxed) {
+            None
+        } else {
+            self.companion.get_or_try_init(open).ok().map(Arc::as_ref)
+        }
     }
 
     /// The driver's queue, behind which no work of this stream is left outside it.

@@ -21,10 +21,16 @@ struct Members {
 pub struct StreamSet(Mutex<Members>);
 
 impl StreamSet {
-    pub(super) fn open(&self, context: Arc<dyn Context>, queue: Box<dyn Queue>, siblings: Arc<AtomicUsize>) -> Result<Arc<Timeline>> {
+    pub(super) fn open(
+        &self,
+        context: Arc<dyn Context>,
+        queue: Box<dyn Queue>,
+        siblings: Arc<AtomicUsize>,
+    ) -> Result<Arc<Timeline>> {
         static EXIT_HANDLERS: [std::sync::Once; 3] = [const { std::sync::Once::new() }; 3];
-        // Once for each driver, since a handler runs before those that were registered earlier.
-        EXIT_HANDLERS[context.device().framework as usize].call_once(|| crate::process::at_exit(super::drain_at_exit));
+        // For an exit from another thread than the main one. Once for each driver, since a handler runs before those that were registered earlier.
+        EXIT_HANDLERS[context.device().framework as usize]
+            .call_once(|| crate::process::at_exit(super::drain_at_exit));
         let timeline = Timeline::open(context, queue, siblings)?;
         self.0.lock().open.insert(timeline.handle().0, timeline.clone());
         Ok(timeline)

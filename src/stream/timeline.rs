@@ -56,7 +56,13 @@ impl Point {
     #[inline]
     pub fn ended(self, held: &Shard) -> Self {
         match TIMELINES.peek(self.timeline, held) {
-            Some(timeline) if timeline.done() < self.tick => if self.is_open() { timeline.now() } else { self },
+            Some(timeline) if timeline.done() < self.tick => {
+                if self.is_open() {
+                    timeline.now()
+                } else {
+                    self
+                }
+            }
             _ => Self::NONE,
         }
     }
@@ -130,7 +136,10 @@ struct Marks {
 }
 
 fn waited_at(waits: &VecDeque<(Point, u64)>, point: Point) -> Option<u64> {
-    waits.iter().find(|(waited, _)| waited.timeline == point.timeline && waited.tick >= point.tick).map(|wait| wait.1)
+    waits
+        .iter()
+        .find(|(waited, _)| waited.timeline == point.timeline && waited.tick >= point.tick)
+        .map(|wait| wait.1)
 }
 
 #[derive(PartialEq)]
@@ -153,13 +162,26 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub(super) fn open(context: Arc<dyn Context>, queue: Box<dyn Queue>, siblings: Arc<AtomicUsize>) -> Result<Arc<Self>> {
+    pub(super) fn open(
+        context: Arc<dyn Context>,
+        queue: Box<dyn Queue>,
+        siblings: Arc<AtomicUsize>,
+    ) -> Result<Arc<Self>> {
         let mut parts = Some((context, queue, siblings));
         TIMELINES.insert_with(|handle| {
             let (context, queue, siblings) = parts.take().expect("called once");
             siblings.fetch_add(1, Relaxed);
             let (clock, done) = (AtomicU64::new(0), AtomicU64::new(0));
-            Self { handle, clock, done, is_watched: false.into(), siblings, marks: Mutex::default(), queue, context }
+            Self {
+                handle,
+                clock,
+                done,
+                is_watched: false.into(),
+                siblings,
+                marks: Mutex::default(),
+                queue,
+                context,
+            }
         })
     }
 
@@ -282,7 +304,15 @@ impl Timeline {
     }
 
     fn wait(&self, tick: u64) -> Result {
-        self.fence_for(tick, Asker::Host)?.map_or(Ok(()), |(tick, fence)| self.block(tick, || fence.wait()))
+        // Accepted work still runs when the driver has no fence left to give.
+        let wait_without_fence = |_: &_| {
+            let marks = self.marks.lock();
+            if marks.fences.back().is_none_or(|mark| mark.0 != END) && self.done() != END {
+                let _ = self.finish();
+            }
+        };
+        let mark = self.fence_for(tick, Asker::Host).inspect_err(wait_without_fence)?;
+        mark.map_or(Ok(()), |(tick, fence)| self.block(tick, || fence.wait()))
     }
 
     fn block(&self, tick: u64, wait: impl FnOnce() -> Result) -> Result {
@@ -321,7 +351,9 @@ pub extern "C" fn drain_at_exit() {
     for timeline in TIMELINES.handles().filter_map(|handle| TIMELINES.find(handle)) {
         if timeline.context.device().framework != Framework::Cuda {
             let tick = timeline.now().tick;
-            poll(deadline.saturating_duration_since(Instant::now()), || timeline.has_reached(tick).unwrap_or(true));
+            poll(deadline.saturating_duration_since(Instant::now()), || {
+                timeline.has_reached(tick).unwrap_or(true)
+            });
         }
     }
 }

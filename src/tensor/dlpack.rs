@@ -41,7 +41,9 @@ pub struct Managed {
 
 /// In elements, for a shape whose size has been checked.
 fn dense_strides(shape: &[usize]) -> SmallVec<[i64; 4]> {
-    (0..shape.len()).map(|axis| shape[axis + 1..].iter().map(|extent| (*extent).max(1) as i64).product()).collect()
+    (0..shape.len())
+        .map(|axis| shape[axis + 1..].iter().map(|extent| (*extent).max(1) as i64).product())
+        .collect()
 }
 
 struct Export {
@@ -68,7 +70,9 @@ impl Drop for Export {
 
 unsafe extern "C" fn delete_export(managed: *mut Managed) {
     // SAFETY: the consumer calls this once, with what `export` gave it.
-    let Some(export) = unsafe { managed.as_ref() }.map(|managed| managed.manager.cast::<Export>()) else { return };
+    let Some(export) = unsafe { managed.as_ref() }.map(|managed| managed.manager.cast::<Export>()) else {
+        return;
+    };
     // SAFETY: likewise. A forked child leaves its parent's state alone.
     let _ = catch_panic(|| unsafe {
         if (*export).epoch == process::epoch() {
@@ -79,14 +83,21 @@ unsafe extern "C" fn delete_export(managed: *mut Managed) {
 }
 
 /// A loan that its deleter ends. `stream` is where the consumer will use it.
-pub fn export(tensor: &Tensor, site: &Arc<Site>, access: Access, stream: Option<&Stream>) -> Result<*mut Managed> {
+pub fn export(
+    tensor: &Tensor,
+    site: &Arc<Site>,
+    access: Access,
+    stream: Option<&Stream>,
+) -> Result<*mut Managed> {
     site.check_stream(stream)?;
     let loan = tensor.acquire(site, access)?;
     let (view, device) = (loan.view(true), site.engine().device);
     let (device_type, device_id, data, byte_offset) = match (view.place(), device.framework) {
         (Place::Host(host), Framework::Cuda) => (CUDA_HOST, 0, host, 0),
         (Place::Host(host), _) => (CPU, 0, host, 0),
-        (Place::Device { buffer, offset }, Framework::OpenCl) => (OPENCL, device.index as i32, buffer, offset as u64),
+        (Place::Device { buffer, offset }, Framework::OpenCl) => {
+            (OPENCL, device.index as i32, buffer, offset as u64)
+        }
         (place, _) => (CUDA, device.ordinal as i32, place.address(), 0),
     };
     let shape: Vec<_> = tensor.shape.iter().map(|extent| *extent as i64).collect();
@@ -112,14 +123,17 @@ pub fn export(tensor: &Tensor, site: &Arc<Site>, access: Access, stream: Option<
     match device_type {
         CPU => used.wait()?,
         // The consumer may read it on the host as well as on its stream.
-        CUDA_HOST => used.wait().and_then(|()| used.note_raw_use(export.lender(), stream.map(Stream::timeline)))?,
+        CUDA_HOST => {
+            used.wait().and_then(|()| used.note_raw_use(export.lender(), stream.map(Stream::timeline)))?
+        }
         _ => used.begin_raw_use(export.lender(), stream.map(Stream::timeline))?,
     }
     let export = Box::into_raw(export);
     // SAFETY: the box was just released, and nobody else has it yet.
     unsafe {
         let managed = &raw mut (*export).managed;
-        ((*managed).manager, (*managed).shape, (*managed).strides) = (export.cast(), (*export).shape.as_ptr(), (*export).strides.as_ptr());
+        ((*managed).manager, (*managed).shape, (*managed).strides) =
+            (export.cast(), (*export).shape.as_ptr(), (*export).strides.as_ptr());
         Ok(managed)
     }
 }
@@ -129,18 +143,28 @@ impl Managed {
     /// Shape and strides are null, or have `rank` items.
     unsafe fn dense_shape(&self) -> Result<SmallVec<[usize; 4]>> {
         let rank = usize::try_from(self.rank).ok().filter(|rank| *rank <= MAX_RANK);
-        let rank = rank.ok_or_else(|| error!(InvalidArgument, "rank {} is not from 0 to {MAX_RANK}", self.rank))?;
+        let rank =
+            rank.ok_or_else(|| error!(InvalidArgument, "rank {} is not from 0 to {MAX_RANK}", self.rank))?;
         ensure!(rank == 0 || !self.shape.is_null(), InvalidArgument, "the shape is null");
-        // SAFETY: the caller vouches for the length.
-        let list = |items: *const i64| (!items.is_null()).then(|| unsafe { std::slice::from_raw_parts(items, rank) });
+        let list = |items: *const i64| {
+            // SAFETY: the caller vouches for the length.
+            (!items.is_null()).then(|| unsafe { std::slice::from_raw_parts(items, rank) })
+        };
         let extents = list(self.shape).unwrap_or_default();
-        let shape = extents.iter().map(|extent| usize::try_from(*extent)).collect::<std::result::Result<SmallVec<_>, _>>();
+        let shape = extents
+            .iter()
+            .map(|extent| usize::try_from(*extent))
+            .collect::<std::result::Result<SmallVec<_>, _>>();
         let shape = shape.map_err(|_| error!(InvalidArgument, "shape {extents:?} has a negative extent"))?;
         let is_empty = size_of_shape(Dtype { code: self.code, bits: self.bits }, &shape)? == 0;
         if let Some(strides) = list(self.strides).filter(|_| !is_empty) {
             let dense = dense_strides(&shape);
             let is_dense = (0..rank).all(|axis| shape[axis] == 1 || strides[axis] == dense[axis]);
-            ensure!(is_dense, Unsupported, "strides {strides:?} are not dense and row-major for shape {extents:?}");
+            ensure!(
+                is_dense,
+                Unsupported,
+                "strides {strides:?} are not dense and row-major for shape {extents:?}"
+            );
         }
         Ok(shape)
     }
@@ -155,15 +179,25 @@ impl Managed {
         let end = end.ok_or_else(|| error!(OutOfRange, "{size} bytes at byte offset {offset} overflow"))?;
         ensure!(data != 0 || size == 0, InvalidArgument, "the data pointer is null");
         let (place, checked_size) = match (self.device_type, device.framework) {
-            (CPU | CUDA_HOST, Framework::Native) | (CUDA_HOST, Framework::Cuda) => return Ok((Place::Host(data + offset), site)),
+            (CPU | CUDA_HOST, Framework::Native) | (CUDA_HOST, Framework::Cuda) => {
+                return Ok((Place::Host(data + offset), site));
+            }
             (CPU | CUDA_HOST, _) => return Ok((Place::Host(data + offset), site.spill())),
             (CUDA, Framework::Cuda) if self.device_id == device.ordinal as i32 => ((data + offset, 0), size),
             (OPENCL, Framework::OpenCl) => ((data, offset), end),
             (kind @ (CUDA | OPENCL), _) => {
                 let name = if kind == CUDA { "cuda" } else { "opencl" };
-                return Err(error!(WrongBackend, "the memory is on {name} device {}, and the backend on {device}", self.device_id));
+                return Err(error!(
+                    WrongBackend,
+                    "the memory is on {name} device {}, and the backend on {device}", self.device_id
+                ));
             }
-            (other, _) => return Err(error!(Unsupported, "DLPack device type {other} is not host, CUDA or OpenCL memory")),
+            (other, _) => {
+                return Err(error!(
+                    Unsupported,
+                    "DLPack device type {other} is not host, CUDA or OpenCL memory"
+                ));
+            }
         };
         if size > 0 {
             // SAFETY: the caller vouches for the pointer or `cl_mem`.
@@ -191,7 +225,11 @@ pub unsafe fn import<R>(
     // SAFETY: the caller vouches for a tensor of this version.
     let source = unsafe { &*managed };
     let (dtype, lanes) = (Dtype { code: source.code, bits: source.bits }, source.lanes);
-    ensure!(is_known(dtype) && lanes == 1, Unsupported, "DLPack type {dtype:?} with {lanes} lanes has no co_dtype");
+    ensure!(
+        is_known(dtype) && lanes == 1,
+        Unsupported,
+        "DLPack type {dtype:?} with {lanes} lanes has no co_dtype"
+    );
     // SAFETY: likewise.
     let shape = unsafe { source.dense_shape() }?;
     let size = size_of_shape(dtype, &shape)?;

@@ -16,17 +16,24 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 impl State {
     /// The bytes of `range` that no other room has, and that are not known to be zeros.
     fn only_copy(&mut self, key: &RoomKey, range: &Range<usize>) -> RangeSet<usize> {
-        let mut only: RangeSet<_> = self.room(key).valid.overlapping(range).map(|valid| intersection(valid, range)).collect();
+        let mut only: RangeSet<_> =
+            self.room(key).valid.overlapping(range).map(|valid| intersection(valid, range)).collect();
         self.written.gaps(range).for_each(|zeros| only.remove(zeros));
         self.rooms.overlapping(range, |id, _, other| {
-            other.valid.overlapping(range).filter(|_| id != key.id).for_each(|valid| only.remove(valid.clone()));
+            other
+                .valid
+                .overlapping(range)
+                .filter(|_| id != key.id)
+                .for_each(|valid| only.remove(valid.clone()));
         });
         only
     }
 
     /// A host room on another site that covers `piece`; a new one, for all of `range`, if none does.
     fn refuge(&mut self, site: &Arc<Site>, piece: &Range<usize>, range: &Range<usize>) -> Result<RoomKey> {
-        let rooms = self.rooms_in(piece, |key, room| room.allocation.place.host().is_some() && !room.is_on(site) && covers(&key.range, piece));
+        let rooms = self.rooms_in(piece, |key, room| {
+            room.allocation.place.host().is_some() && !room.is_on(site) && covers(&key.range, piece)
+        });
         if let Some(key) = rooms.iter().min_by_key(|key| self.room(key).site.is_spill) {
             return Ok(key.clone());
         }
@@ -38,7 +45,9 @@ impl State {
     fn is_needed(&mut self, key: &RoomKey, range: &Range<usize>) -> bool {
         let mut rivals = Vec::new();
         self.loans.overlapping(range, |_, lent, loan| {
-            rivals.extend((loan.room == *key || loan.writes).then(|| (intersection(lent, range), loan.room == *key)));
+            rivals.extend(
+                (loan.room == *key || loan.writes).then(|| (intersection(lent, range), loan.room == *key)),
+            );
         });
         let room = self.room(key);
         room.is_home() || rivals.iter().any(|(lent, is_here)| *is_here || room.valid.overlaps(lent))
@@ -48,7 +57,9 @@ impl State {
     fn evict(&mut self, key: &RoomKey, range: &Range<usize>, site: &Arc<Site>, pace: Pace) -> Result {
         self.settle(range);
         let only = self.only_copy(key, range);
-        let _span = trace::span("evict", only.iter().map(Range::len).sum(), || format!("evict from {}", site.engine().device));
+        let _span = trace::span("evict", only.iter().map(Range::len).sum(), || {
+            format!("evict from {}", site.engine().device)
+        });
         for piece in only {
             let refuge = self.refuge(site, &piece, range)?;
             self.fill(&refuge, &piece, pace).map_err(|error| error.during("evicting a tensor"))?;
@@ -74,7 +85,9 @@ impl Storage {
         let rooms = state.rooms_in(range, |_, room| room.is_on(site) && !room.is_home());
         let is_needed = rooms.iter().any(|key| state.is_needed(key, &intersection(&key.range, range)));
         ensure!(!is_needed, Busy, "some of bytes {range:?} of the tensor are on loan");
-        rooms.iter().try_for_each(|key| state.evict(key, &intersection(&key.range, range), site, Pace::Background(site)))
+        rooms.iter().try_for_each(|key| {
+            state.evict(key, &intersection(&key.range, range), site, Pace::Background(site))
+        })
     }
 }
 
@@ -85,7 +98,9 @@ impl Site {
         for (storage, key, range) in &leaving {
             let Some(storage) = storage.upgrade() else { continue };
             let mut state = storage.state.lock();
-            if state.rooms.get_mut(&key.range, key.id).is_some_and(|room| room.is_leaving) && !state.is_needed(key, range) {
+            if state.rooms.get_mut(&key.range, key.id).is_some_and(|room| room.is_leaving)
+                && !state.is_needed(key, range)
+            {
                 state.evict(key, range, self, Pace::Blocking)?;
             }
         }
@@ -129,8 +144,12 @@ impl Site {
         self.is_closed.store(true, SeqCst);
         for (storage, key) in self.listed_rooms() {
             let mut state = storage.state.lock();
-            let is_free = state.rooms.get_mut(&key.range, key.id).is_some() && !state.is_needed(&key, &key.range);
-            if is_free && (is_borrowed || (!state.is_moving(&key.range) && state.only_copy(&key, &key.range).is_empty())) {
+            let is_free =
+                state.rooms.get_mut(&key.range, key.id).is_some() && !state.is_needed(&key, &key.range);
+            if is_free
+                && (is_borrowed
+                    || (!state.is_moving(&key.range) && state.only_copy(&key, &key.range).is_empty()))
+            {
                 // A room that cannot be evicted keeps the site alive.
                 let _ = state.evict(&key, &key.range, self, Pace::Blocking);
             }

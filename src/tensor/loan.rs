@@ -33,9 +33,21 @@ impl Loan {
     pub(super) fn begin(tensor: &Tensor, site: &Arc<Site>, access: Access, commits: bool) -> Result<Self> {
         let (storage, range, writes) = (&tensor.storage, &tensor.range, access.writes());
         ensure!(!writes || !storage.is_read_only, ReadOnly, "the tensor was imported as read-only");
-        let loan = |id, nothing| Self { storage: storage.clone(), range: range.clone(), id, access, commits_on_drop: false, nothing };
+        let loan = |id, nothing| Self {
+            storage: storage.clone(),
+            range: range.clone(),
+            id,
+            access,
+            commits_on_drop: false,
+            nothing,
+        };
         if range.is_empty() {
-            let nothing = Allocation::adopt(site.pool.share(), site.allocate(room_request(range))?.place(), 0, room_request(range).space);
+            let nothing = Allocation::adopt(
+                site.pool.share(),
+                site.allocate(room_request(range))?.place(),
+                0,
+                room_request(range).space,
+            );
             return Ok(loan(0, Some(Arc::new(nothing))));
         }
         let id = storage.with_room(range, site, access, |state, key| {
@@ -47,7 +59,11 @@ impl Loan {
             }
             state.room(&key).loans += 1;
             let id = state.new_id();
-            state.loans.insert(range.clone(), id, LoanRecord { room: key, site: Arc::as_ptr(site) as usize, writes, is_fixed: false });
+            state.loans.insert(
+                range.clone(),
+                id,
+                LoanRecord { room: key, site: Arc::as_ptr(site) as usize, writes, is_fixed: false },
+            );
             Ok(id)
         })?;
         Ok(loan(id, None))
@@ -74,7 +90,12 @@ impl Loan {
         let record = state.loans.get_mut(&self.range, self.id).expect("the loan is recorded");
         record.is_fixed |= fixes;
         let key = record.room.clone();
-        View { allocation: state.room(&key).allocation.clone(), offset: self.range.start - key.range.start, size, is_read_only }
+        View {
+            allocation: state.room(&key).allocation.clone(),
+            offset: self.range.start - key.range.start,
+            size,
+            is_read_only,
+        }
     }
 
     pub fn set_label(&self, label: Option<Box<str>>) {
@@ -132,7 +153,9 @@ impl State {
             self.room(key).loans += 1;
             self.loans.get_mut(&range, id).expect("just listed").room = key.clone();
             if writes && filled.is_ok() {
-                self.rooms_in(&range, |other, _| other != to).iter().for_each(|other| self.room(other).valid.remove(range.clone()));
+                self.rooms_in(&range, |other, _| other != to)
+                    .iter()
+                    .for_each(|other| self.room(other).valid.remove(range.clone()));
             } else if writes && self.room(from).holds(&range) {
                 self.room(to).valid.remove(range);
             }

@@ -72,19 +72,34 @@ fn size_of_shape(dtype: Dtype, shape: &[usize]) -> Result<usize> {
     // An empty tensor's strides must not overflow either.
     let stride = shape.iter().try_fold(dtype.size(), |size, extent| size.checked_mul((*extent).max(1)));
     let size = stride.filter(|size| isize::try_from(*size).is_ok()).ok_or_else(|| {
-        error!(InvalidArgument, "the size of shape {shape:?} with elements of {} bytes overflows", dtype.size())
+        error!(
+            InvalidArgument,
+            "the size of shape {shape:?} with elements of {} bytes overflows",
+            dtype.size()
+        )
     })?;
     Ok(if shape.contains(&0) { 0 } else { size })
 }
 
 impl Tensor {
     pub fn zeros(dtype: Dtype, shape: &[usize]) -> Result<Self> {
-        Ok(Self { range: 0..size_of_shape(dtype, shape)?, storage: Storage::new(false), dtype, shape: shape.into() })
+        Ok(Self {
+            range: 0..size_of_shape(dtype, shape)?,
+            storage: Storage::new(false),
+            dtype,
+            shape: shape.into(),
+        })
     }
 
     pub fn slice(&self, begin: usize, end: usize) -> Result<Self> {
-        let Some(&extent) = self.shape.first() else { return Err(error!(InvalidArgument, "a tensor of rank 0 has no axis to slice")) };
-        ensure!(begin <= end && end <= extent, OutOfRange, "slice {begin}..{end} is not within an extent of {extent}");
+        let Some(&extent) = self.shape.first() else {
+            return Err(error!(InvalidArgument, "a tensor of rank 0 has no axis to slice"));
+        };
+        ensure!(
+            begin <= end && end <= extent,
+            OutOfRange,
+            "slice {begin}..{end} is not within an extent of {extent}"
+        );
         let (step, mut shape) = (self.range.len().checked_div(extent).unwrap_or(0), self.shape.clone());
         shape[0] = end - begin;
         let range = self.range.start + begin * step..self.range.start + end * step;
@@ -93,8 +108,18 @@ impl Tensor {
 
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         let (size, held) = (size_of_shape(self.dtype, shape)?, self.range.len());
-        ensure!(size == held, InvalidArgument, "shape {shape:?} has {size} bytes, but {:?} has {held}", self.shape);
-        Ok(Self { storage: self.storage.clone(), range: self.range.clone(), dtype: self.dtype, shape: shape.into() })
+        ensure!(
+            size == held,
+            InvalidArgument,
+            "shape {shape:?} has {size} bytes, but {:?} has {held}",
+            self.shape
+        );
+        Ok(Self {
+            storage: self.storage.clone(),
+            range: self.range.clone(),
+            dtype: self.dtype,
+            shape: shape.into(),
+        })
     }
 
     pub fn label(&self) -> Option<Box<str>> {

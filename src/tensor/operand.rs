@@ -49,7 +49,9 @@ impl Operand {
     pub fn hold(self, fixes: bool) -> Held {
         let (size, is_read_only) = (self.size, self.is_read_only);
         match self.backing {
-            Backing::Allocation(allocation) => Held { view: View { allocation, offset: self.offset, size, is_read_only }, _loan: None },
+            Backing::Allocation(allocation) => {
+                Held { view: View { allocation, offset: self.offset, size, is_read_only }, _loan: None }
+            }
             Backing::Loan(loan) => {
                 let whole = loan.view(fixes);
                 Held { view: View { offset: whole.offset + self.offset, size, ..whole }, _loan: Some(loan) }

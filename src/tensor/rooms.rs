@@ -38,7 +38,11 @@ fn distance(a: &Room, b: &Room) -> u8 {
     match (a.allocation.place.host(), b.allocation.place.host()) {
         _ if a.is_on(&b.site) => 0,
         (Some(_), Some(_)) => 1,
-        (None, None) if std::ptr::eq(first, second) || (first.uuid.is_some() && first.uuid == second.uuid) => 1,
+        (None, None)
+            if std::ptr::eq(first, second) || (first.uuid.is_some() && first.uuid == second.uuid) =>
+        {
+            1
+        }
         (None, None) => 3,
         _ => 2,
     }
@@ -90,16 +94,30 @@ impl State {
         for gap in missing(self) {
             let (mut sources, mut own) = (Vec::new(), None);
             self.rooms.overlapping(&gap, |id, range, room| {
-                if id == key.id { own = Some(room) } else { sources.push((RoomKey { range: range.clone(), id }, room)) }
+                if id == key.id {
+                    own = Some(room)
+                } else {
+                    sources.push((RoomKey { range: range.clone(), id }, room))
+                }
             });
             sources.sort_by_key(|(_, room)| own.map(|own| distance(own, room)));
             for source in sources.into_iter().map(|(key, _)| key).collect::<Vec<_>>() {
-                let (wanted, valid): (Vec<_>, _) = (self.room(key).valid.gaps(&gap).collect(), &self.room(&source).valid);
-                let held = wanted.iter().flat_map(|gap| valid.overlapping(gap).map(move |valid| intersection(valid, gap)));
-                held.collect::<Vec<_>>().into_iter().try_for_each(|piece| self.copy(key, &source, piece, pace))?;
+                let (wanted, valid): (Vec<_>, _) =
+                    (self.room(key).valid.gaps(&gap).collect(), &self.room(&source).valid);
+                let held = wanted
+                    .iter()
+                    .flat_map(|gap| valid.overlapping(gap).map(move |valid| intersection(valid, gap)));
+                held.collect::<Vec<_>>()
+                    .into_iter()
+                    .try_for_each(|piece| self.copy(key, &source, piece, pace))?;
             }
         }
-        ensure!(self.room(key).holds(range), Internal, "no copy of bytes {:?} of the tensor is left", missing(self));
+        ensure!(
+            self.room(key).holds(range),
+            Internal,
+            "no copy of bytes {:?} of the tensor is left",
+            missing(self)
+        );
         Ok(())
     }
 
@@ -129,7 +147,11 @@ impl State {
                 let outcome = has_succeeded.clone();
                 copy.start_on_thread(thread, move |result| outcome.store(result.is_ok(), SeqCst))?;
                 let id = self.new_id();
-                self.moves.insert(range.clone(), id, Move { to: to.clone(), end: thread.stamp(), has_succeeded });
+                self.moves.insert(
+                    range.clone(),
+                    id,
+                    Move { to: to.clone(), end: thread.stamp(), has_succeeded },
+                );
             }
             (stream, _) => copy.start(stream)?,
         }
@@ -150,14 +172,16 @@ impl State {
             }
         }
         let site = &self.room(key).site;
-        let (site, is_host) = (Arc::as_ptr(site), site.engine().device.framework == crate::framework::Framework::Native);
+        let (site, is_host) =
+            (Arc::as_ptr(site), site.engine().device.framework == crate::framework::Framework::Native);
         // A room on another backend stays even when it is outdated, for when the bytes return.
         let is_expendable = |room: &Room| {
             let has_no_future = room.site.is_closed.load(SeqCst) || (room.site.is_spill && is_host);
             (Arc::as_ptr(&room.site) == site || has_no_future) && room.loans == 0 && !room.is_home()
         };
         let is_affected = |other: &RoomKey, room: &Room| {
-            other.id != key.id && ((writes && !room.valid.is_empty() && room.valid.overlaps(range)) || is_expendable(room))
+            other.id != key.id
+                && ((writes && !room.valid.is_empty() && room.valid.overlaps(range)) || is_expendable(room))
         };
         for other in self.rooms_in(range, is_affected) {
             let room = self.room(&other);

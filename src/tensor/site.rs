@@ -16,11 +16,16 @@ use std::sync::{Arc, Weak};
 /// When a room was last known to be used, then its storage's address and its id.
 pub(super) type Listing = (u64, usize, u64);
 
+/// A room's storage and range.
+type Listed = (Weak<Storage>, Range<usize>);
+/// A room, and the range of it that is being evicted.
+type Leaving = (Weak<Storage>, RoomKey, Range<usize>);
+
 pub struct Site {
     /// Oldest first. A use only stamps its room, which is listed anew when it comes up for eviction.
-    pub(super) rooms: Mutex<BTreeMap<Listing, (Weak<Storage>, Range<usize>)>>,
+    pub(super) rooms: Mutex<BTreeMap<Listing, Listed>>,
     /// Evictions whose copy runs on `thread`, and whose room goes once that has succeeded.
-    pub(super) leaving: Mutex<Vec<(Weak<Storage>, RoomKey, Range<usize>)>>,
+    pub(super) leaving: Mutex<Vec<Leaving>>,
     clock: AtomicU64,
     pub evicted_bytes: AtomicU64,
     /// No backend names it any more.
@@ -68,8 +73,17 @@ impl Site {
 
     #[inline]
     pub fn check_stream(&self, stream: Option<&Stream>) -> Result {
-        let other = stream.map(|stream| stream.timeline().context()).filter(|other| !Arc::ptr_eq(other, &self.engine().context));
-        other.map_or(Ok(()), |other| Err(error!(WrongBackend, "the stream is on {}, not in this context of {}", other.device(), self.engine().device)))
+        let other = stream
+            .map(|stream| stream.timeline().context())
+            .filter(|other| !Arc::ptr_eq(other, &self.engine().context));
+        other.map_or(Ok(()), |other| {
+            Err(error!(
+                WrongBackend,
+                "the stream is on {}, not in this context of {}",
+                other.device(),
+                self.engine().device
+            ))
+        })
     }
 
     /// Threads that race may get the same time, which only blurs the order of eviction.
@@ -143,7 +157,7 @@ impl Site {
 
     pub(super) fn listed_rooms(&self) -> Vec<(Arc<Storage>, RoomKey)> {
         let rooms = self.rooms.lock();
-        let room = |(listing, (storage, range)): (&Listing, &(Weak<Storage>, Range<usize>))| {
+        let room = |(listing, (storage, range)): (&Listing, &Listed)| {
             Some((storage.upgrade()?, RoomKey { range: range.clone(), id: listing.2 }))
         };
         rooms.iter().filter_map(room).collect()

@@ -99,7 +99,11 @@ impl State {
 
     /// The rooms that overlap `range` and pass `filter`.
     #[inline]
-    pub fn rooms_in(&self, range: &Range<usize>, filter: impl Fn(&RoomKey, &Room) -> bool) -> SmallVec<[RoomKey; 4]> {
+    pub fn rooms_in(
+        &self,
+        range: &Range<usize>,
+        filter: impl Fn(&RoomKey, &Room) -> bool,
+    ) -> SmallVec<[RoomKey; 4]> {
         let mut keys = SmallVec::new();
         self.rooms.overlapping(range, |id, range, room| {
             keys.extend(Some(RoomKey { range: range.clone(), id }).filter(|key| filter(key, room)));
@@ -112,7 +116,16 @@ impl State {
         let listing = (last_used, self.storage.as_ptr() as usize, id);
         site.rooms.lock().insert(listing, (self.storage.clone(), range.clone()));
         let (allocation, valid, site) = (Arc::new(allocation), RangeSet::new(), site.clone());
-        let room = Room { allocation, valid, loans: 0, last_used, is_leaving: false, has_crossed: false, listing, site };
+        let room = Room {
+            allocation,
+            valid,
+            loans: 0,
+            last_used,
+            is_leaving: false,
+            has_crossed: false,
+            listing,
+            site,
+        };
         self.rooms.insert(range.clone(), id, room);
         RoomKey { range, id }
     }
@@ -132,14 +145,20 @@ impl State {
         });
         if let Some((lent, loan)) = rival {
             let purpose = if loan.writes { "writing" } else { "reading" };
-            return Err(error!(Busy, "bytes {lent:?} of the tensor are on loan for {purpose} to another backend"));
+            return Err(error!(
+                Busy,
+                "bytes {lent:?} of the tensor are on loan for {purpose} to another backend"
+            ));
         }
         let mut best: Option<(RoomKey, &Room)> = None;
         self.rooms.overlapping(range, |id, held, room| {
             if room.is_on(site) && covers(held, &choice.range) {
                 let key = RoomKey { range: held.clone(), id };
-                let merit = |key: &RoomKey, room: &Room| (choice.joining.contains(key), room.is_home(), room.holds(range));
-                if best.as_ref().is_none_or(|(other_key, other)| merit(&key, room) > merit(other_key, other)) {
+                let merit = |key: &RoomKey, room: &Room| {
+                    (choice.joining.contains(key), room.is_home(), room.holds(range))
+                };
+                if best.as_ref().is_none_or(|(other_key, other)| merit(&key, room) > merit(other_key, other))
+                {
                     best = Some((key, room));
                 }
             }
@@ -158,7 +177,16 @@ impl Storage {
     pub fn new(is_read_only: bool) -> Arc<Self> {
         Arc::new_cyclic(|storage| {
             let (rooms, loans, moves, written) = Default::default();
-            let state = State { rooms, loans, moves, written, home: None, label: None, storage: storage.clone(), last_id: 0 };
+            let state = State {
+                rooms,
+                loans,
+                moves,
+                written,
+                home: None,
+                label: None,
+                storage: storage.clone(),
+                last_id: 0,
+            };
             Self { state: Mutex::new(state), is_read_only }
         })
     }

@@ -30,7 +30,11 @@ fn steps(size: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Pairs the parts of `layout` in `packed` with their packed form at `between`.
-fn packed_at(layout: &Layout, packed: Range<usize>, between: Place) -> impl Iterator<Item = (Layout, Layout)> {
+fn packed_at(
+    layout: &Layout,
+    packed: Range<usize>,
+    between: Place,
+) -> impl Iterator<Item = (Layout, Layout)> {
     let start = packed.start;
     layout.parts(packed).map(move |(at, part)| (part, Layout::dense(between.after(at - start), part.extent)))
 }
@@ -66,10 +70,12 @@ fn over_bridge(dst: &End, src: &End) -> Result<bool> {
     };
     for packed in steps(dst.layout.size(), *size) {
         on_bridge(src.engine, &|lane, bridge| {
-            packed_at(&src.layout, packed.clone(), bridge).try_for_each(|(from, to)| copy_box(lane, &to, &from))
+            packed_at(&src.layout, packed.clone(), bridge)
+                .try_for_each(|(from, to)| copy_box(lane, &to, &from))
         })?;
         on_bridge(dst.engine, &|lane, bridge| {
-            packed_at(&dst.layout, packed.clone(), bridge).try_for_each(|(to, from)| copy_box(lane, &to, &from))
+            packed_at(&dst.layout, packed.clone(), bridge)
+                .try_for_each(|(to, from)| copy_box(lane, &to, &from))
         })?;
     }
     Ok(true)
@@ -81,24 +87,30 @@ fn through_host(dst: &End, src: &End) -> Result {
     let (step, room) = (size.min(RELAY_STEP), size.min(RELAY_STEP * RELAY_SLOTS));
     // The slots come from the side that reaches nothing but its own; the other pins them if it can.
     let traits = src.engine.device.traits;
-    let (owner, guest) = if traits.pins_in_place || traits.shares_host_memory { (dst, src) } else { (src, dst) };
+    let (owner, guest) =
+        if traits.pins_in_place || traits.shares_host_memory { (dst, src) } else { (src, dst) };
     owner.engine.on_lane(None, |lender| {
         let mut unpinned = None;
         let slots = match lender.staging(room) {
             Some(slots) => slots,
             None => unpinned.insert(Pages::map(room)?).address(),
         };
-        if unpinned.is_none() && guest.engine.device.traits.pins_in_place && !guest.engine.context.reaches(slots, room) {
+        if unpinned.is_none()
+            && guest.engine.device.traits.pins_in_place
+            && !guest.engine.context.reaches(slots, room)
+        {
             lender.share_staging(slots, guest.engine.device);
         }
         let slot = |packed: &Range<usize>| Place::Host(slots + packed.start % (step * RELAY_SLOTS));
         src.engine.on_lane(None, |lane| {
             let download = |packed: Range<usize>| -> Result<(Range<usize>, Arc<dyn Fence>)> {
-                packed_at(&src.layout, packed.clone(), slot(&packed)).try_for_each(|(from, to)| copy_box(lane, &to, &from))?;
+                packed_at(&src.layout, packed.clone(), slot(&packed))
+                    .try_for_each(|(from, to)| copy_box(lane, &to, &from))?;
                 Ok((packed, lane.queue.record()?))
             };
             let mut ahead = steps(size, step).map(download);
-            let mut arriving = ahead.by_ref().take(RELAY_SLOTS).collect::<Result<std::collections::VecDeque<_>>>()?;
+            let mut arriving =
+                ahead.by_ref().take(RELAY_SLOTS).collect::<Result<std::collections::VecDeque<_>>>()?;
             while let Some((packed, fence)) = arriving.pop_front() {
                 fence.wait()?;
                 for (to, from) in packed_at(&dst.layout, packed.clone(), slot(&packed)) {

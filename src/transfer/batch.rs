@@ -1,10 +1,10 @@
 //! Many pieces in one trip through the pipeline.
 
+use super::Direction;
 use super::pipeline::{self, DeviceSide, HostSide};
 use super::route::{End, Route};
 use super::sides::Scratch;
-use super::Direction;
-use crate::error::{Result, Status, try_with_capacity};
+use crate::error::{Result, try_with_capacity};
 use crate::framework::native::bytes::{self, Stores, copy_here};
 use crate::framework::{Layout, Piece, Place, TABLE_BYTES_PER_PIECE};
 use crate::memory::{Engine, Lane, Use, ordered};
@@ -44,7 +44,8 @@ impl Trip {
         self.0[first..].iter().map_while(move |span| {
             let (from, to) = (start.max(packed.start), span.end.min(packed.end));
             let skipped = from - std::mem::replace(&mut start, span.end);
-            (from < to).then(|| (span.inner.after(skipped), span.host + skipped, from - packed.start, to - from))
+            (from < to)
+                .then(|| (span.inner.after(skipped), span.host + skipped, from - packed.start, to - from))
         })
     }
 
@@ -64,7 +65,8 @@ impl Trip {
                     unsafe { lane.queue.copy(dst, src, size) }
                 })
             }),
-            Some(_) => engine.on_lane(None, |lane| pipeline::run(lane, direction, size, self, &Scatter::new(lane, self))),
+            Some(_) => engine
+                .on_lane(None, |lane| pipeline::run(lane, direction, size, self, &Scatter::new(lane, self))),
         };
         self.0.clear();
         result
@@ -84,11 +86,11 @@ impl Trip {
 }
 
 impl HostSide for Trip {
-    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result {
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
         for (_, host, offset, size) in self.parts(packed) {
             let (dst, src) = direction.arrange(staging + offset, host);
             // SAFETY: the span is valid, and the pipeline gave this thread that much staging.
-            unsafe { copy_here(dst, src, size, stores) };
+            unsafe { copy_here(dst, src, size, Stores::Streaming) };
         }
         Ok(())
     }
@@ -105,8 +107,9 @@ impl<'a> Scatter<'a> {
     fn new(lane: &Lane, trip: &'a Trip) -> Self {
         // Each piece of the pipeline may cut one span in two.
         let room = (trip.0.len() + trip.size() / pipeline::SMALLEST_GRANULE + 1) * TABLE_BYTES_PER_PIECE;
-        let table = lane.staging(room).map(|table| table..table + room);
-        Self { trip, scratch: Scratch::lease(lane, trip.size()), table: Cell::new(table) }
+        let table = lane.engine.device.traits.copies_lists.then(|| lane.staging(room)).flatten();
+        let scratch = if table.is_some() { Scratch::lease(lane, trip.size()) } else { Scratch::NONE };
+        Self { trip, scratch, table: Cell::new(table.map(|table| table..table + room)) }
     }
 
     fn take_table(&self, pieces: usize) -> Option<usize> {
@@ -127,10 +130,11 @@ impl DeviceSide for Scatter<'_> {
             let table = self.take_table(pieces.len()).filter(|_| between.host().is_none());
             // SAFETY: spans, scratch and table are valid until the lane has finished.
             unsafe {
-                match table.map(|table| lane.queue.copy_list(&pieces, table)) {
-                    Some(Err(error)) if error.status() != Status::Unsupported => Err(error),
-                    Some(Ok(())) => Ok(()),
-                    _ => pieces.iter().try_for_each(|piece| lane.queue.copy(piece.dst, piece.src, piece.size)),
+                match table {
+                    Some(table) => lane.queue.copy_list(&pieces, table),
+                    None => {
+                        pieces.iter().try_for_each(|piece| lane.queue.copy(piece.dst, piece.src, piece.size))
+                    }
                 }
             }
         })
@@ -138,21 +142,26 @@ impl DeviceSide for Scatter<'_> {
 }
 
 /// Whether any two of the ranges share a byte.
-fn any_overlap(ranges: impl ExactSizeIterator<Item = (Place, usize)>) -> Result<bool> {
+fn any_overlap(ranges: impl ExactSizeIterator<Item = (Place, usize)> + Clone) -> Result<bool> {
+    // Bare addresses sort several times faster, and settle it if no two are as close as the longest range.
+    let (mut starts, mut longest) = (try_with_capacity(ranges.len())?, 0);
+    starts.extend(
+        ranges.clone().inspect(|range| longest = range.1.max(longest)).map(|(place, _)| place.address()),
+    );
+    starts.sort_unstable();
+    if starts.windows(2).all(|pair| pair[1] - pair[0] >= longest) {
+        return Ok(false);
+    }
     let mut sorted = try_with_capacity(ranges.len())?;
-    // One number for each place sorts several times faster than the places would.
-    let key = |place| match place {
-        Place::Host(address) => address as u128,
-        Place::Device { buffer, offset } => (buffer as u128) << 64 | offset as u128,
-    };
-    sorted.extend(ranges.filter(|(_, size)| *size > 0).map(|(place, size)| (key(place), size)));
-    sorted.sort_unstable_by_key(|(start, _)| *start);
-    Ok(sorted.windows(2).any(|pair| pair[0].0 + pair[0].1 as u128 > pair[1].0))
+    sorted.extend(ranges.filter(|(_, size)| *size > 0));
+    sorted.sort_unstable_by_key(|(place, _)| *place);
+    Ok(sorted.windows(2).any(|pair| pair[0].0.after(pair[0].1) > pair[1].0))
 }
 
 fn copy_alone(direction: Direction, used: &Use, host: usize) -> Result {
     let inner = End::new(Layout::linear(used.place(), used.range.len()), Some(used.allocation));
-    let (dst, src) = direction.arrange(inner, End::new(Layout::linear(Place::Host(host), used.range.len()), None));
+    let (dst, src) =
+        direction.arrange(inner, End::new(Layout::linear(Place::Host(host), used.range.len()), None));
     Route::choose(dst, src).run(None)
 }
 
@@ -163,7 +172,9 @@ fn copy_alone(direction: Direction, used: &Use, host: usize) -> Result {
 pub unsafe fn copy_batch(direction: Direction, uses: &[Use], hosts: &[usize]) -> Result {
     let _span = trace::span("transfer", uses.iter().map(|used| used.range.len()).sum(), || "batch".into());
     let pieces = || uses.iter().zip(hosts.iter().copied());
-    let destination = |(used, host): (&Use, usize)| (direction.arrange(used.place(), Place::Host(host)).0, used.range.len());
+    let destination = |(used, host): (&Use, usize)| {
+        (direction.arrange(used.place(), Place::Host(host)).0, used.range.len())
+    };
     let keeps_order = uses.len() <= 2 || any_overlap(pieces().map(destination))?;
     ordered(uses, None, || {
         let mut trips: Vec<(&Arc<Engine>, Trip)> = Vec::new();
@@ -181,7 +192,11 @@ pub unsafe fn copy_batch(direction: Direction, uses: &[Use], hosts: &[usize]) ->
             let trip = &mut trips[index].1;
             let before = trip.size();
             for at in (0..size).step_by(LONGEST_SPAN) {
-                trip.0.push(Span { inner: place.after(at), host: host + at, end: before + size.min(at + LONGEST_SPAN) });
+                trip.0.push(Span {
+                    inner: place.after(at),
+                    host: host + at,
+                    end: before + size.min(at + LONGEST_SPAN),
+                });
             }
             if trip.0.len() >= SPANS_PER_TRIP {
                 trip.run(engine, direction)?;

@@ -4,7 +4,7 @@ use super::pipeline::{self, HostSide};
 use super::sides::DeviceBox;
 use super::{Direction, count_traffic};
 use crate::error::Result;
-use crate::framework::native::bytes::{COPY_THREADS, Stores};
+use crate::framework::native::bytes::COPY_THREADS;
 use crate::framework::{Layout, Place};
 use crate::memory::{Use, ordered};
 use crate::{trace, workers};
@@ -18,9 +18,12 @@ use std::os::unix::fs::FileExt;
 
 /// What one thread reads or writes at a time, where no staging is involved.
 const SHARE: usize = 1 << 20;
+const DIRECT_ALIGNMENT: usize = 4096;
 
 struct FileRange {
     file: ManuallyDrop<File>,
+    /// The same file without `O_DIRECT`, for the pieces that are not aligned for it.
+    buffered: Option<File>,
     descriptor: RawFd,
     offset: u64,
 }
@@ -38,7 +41,11 @@ impl FileRange {
         let metadata = file.metadata().map_err(|cause| error!(Io, "descriptor {descriptor}: {cause}"))?;
         match direction {
             Direction::Out => {
-                ensure!(flags & libc::O_APPEND == 0, Io, "descriptor {descriptor} is in append mode, which ignores offsets");
+                ensure!(
+                    flags & libc::O_APPEND == 0,
+                    Io,
+                    "descriptor {descriptor} is in append mode, which ignores offsets"
+                );
             }
             Direction::In => ensure!(
                 !metadata.is_file() || metadata.len() >= end,
@@ -47,7 +54,13 @@ impl FileRange {
                 metadata.len()
             ),
         }
-        Ok(Self { file, descriptor, offset })
+        let mut options = File::options();
+        options
+            .read(flags & libc::O_ACCMODE != libc::O_WRONLY)
+            .write(flags & libc::O_ACCMODE != libc::O_RDONLY);
+        let is_direct = flags & libc::O_DIRECT != 0 && metadata.is_file();
+        let buffered = is_direct.then(|| options.open(format!("/proc/self/fd/{descriptor}")).ok()).flatten();
+        Ok(Self { file, buffered, descriptor, offset })
     }
 
     fn in_parallel(&self, direction: Direction, host: usize, size: usize) -> Result {
@@ -55,7 +68,7 @@ impl FileRange {
         workers::for_each(size.div_ceil(SHARE), COPY_THREADS, |index| {
             let share = index * SHARE..size.min((index + 1) * SHARE);
             if failure.get().is_none()
-                && let Err(error) = self.exchange(direction, share.clone(), host + share.start, Stores::Cached)
+                && let Err(error) = self.exchange(direction, share.clone(), host + share.start)
             {
                 let _ = failure.set(error);
             }
@@ -65,18 +78,31 @@ impl FileRange {
 }
 
 impl HostSide for FileRange {
-    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, _stores: Stores) -> Result {
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
         let (at, size) = (self.offset + packed.start as u64, packed.len());
+        let is_aligned = (at as usize | size | staging).is_multiple_of(DIRECT_ALIGNMENT);
+        let file = self.buffered.as_ref().filter(|_| !is_aligned).unwrap_or(&self.file);
         // SAFETY: these bytes are this thread's to read, and for `In` to write.
         let (verb, result) = unsafe {
             match direction {
-                Direction::In => ("read", self.file.read_exact_at(std::slice::from_raw_parts_mut(staging as *mut u8, size), at)),
-                Direction::Out => ("write", self.file.write_all_at(std::slice::from_raw_parts(staging as *const u8, size), at)),
+                Direction::In => {
+                    ("read", file.read_exact_at(std::slice::from_raw_parts_mut(staging as *mut u8, size), at))
+                }
+                Direction::Out => {
+                    ("write", file.write_all_at(std::slice::from_raw_parts(staging as *const u8, size), at))
+                }
             }
         };
         result.map_err(|cause| {
-            let hint = if cause.raw_os_error() == Some(libc::ESPIPE) { "; a pipe or socket has no offsets" } else { "" };
-            error!(Io, "cannot {verb} {size} bytes at offset {at} of descriptor {}: {cause}{hint}", self.descriptor)
+            let hint = if cause.raw_os_error() == Some(libc::ESPIPE) {
+                "; a pipe or socket has no offsets"
+            } else {
+                ""
+            };
+            error!(
+                Io,
+                "cannot {verb} {size} bytes at offset {at} of descriptor {}: {cause}{hint}", self.descriptor
+            )
         })
     }
 }

@@ -54,9 +54,19 @@ fn fill_on(lane: &Lane, dst: Place, size: usize, pattern: &[u8]) -> Result {
 
 fn fill_by_doubling(lane: &Lane, dst: Place, size: usize, pattern: &[u8]) -> Result {
     let repeats = (size.min(SEED) / pattern.len()).max(1);
-    let source = Layout { place: Place::Host(pattern.as_ptr() as usize), extent: [pattern.len(), repeats, 1], pitch: [0; 2] };
+    let source = Layout {
+        place: Place::Host(pattern.as_ptr() as usize),
+        extent: [pattern.len(), repeats, 1],
+        pitch: [0; 2],
+    };
     let mut filled = source.size();
-    pipeline::run(lane, Direction::In, filled, &HostBox::new(source), &DeviceBox::new(lane, Layout::linear(dst, filled)))?;
+    pipeline::run(
+        lane,
+        Direction::In,
+        filled,
+        &HostBox::new(source),
+        &DeviceBox::new(lane, Layout::linear(dst, filled)),
+    )?;
     while filled < size {
         let step = filled.min(size - filled);
         copy_box(lane, &Layout::linear(dst.after(filled), step), &Layout::linear(dst, step))?;

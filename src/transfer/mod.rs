@@ -121,7 +121,9 @@ fn count_traffic(dst: Option<&Allocation>, src: Option<&Allocation>, size: usize
 /// The thread on which a stream does host work, if this work is worth sending there.
 fn background<'a>(stream: Option<&'a Stream>, uses: &[Use], size: usize) -> Option<&'a Timeline> {
     let is_native = |stream: &Stream| stream.timeline().context().device().framework == Framework::Native;
-    stream.filter(|stream| is_native(stream) || size >= WORTH_A_THREAD || has_conflicts(uses))?.host_timeline()
+    stream
+        .filter(|stream| is_native(stream) || size >= WORTH_A_THREAD || has_conflicts(uses))?
+        .host_timeline()
 }
 
 /// A checked copy with its route.
@@ -146,7 +148,8 @@ impl<'a> Copy<'a> {
     fn accounted(&self, start: impl FnOnce(&[Use]) -> Result) -> Result {
         let size = self.dst.layout.size();
         let _span = trace::span("transfer", size, || format!("{} to {}", self.src.name(), self.dst.name()));
-        let uses: SmallVec<[Use; 2]> = [&self.src, &self.dst].into_iter().filter_map(|side| side.used.clone()).collect();
+        let uses: SmallVec<[Use; 2]> =
+            [&self.src, &self.dst].into_iter().filter_map(|side| side.used.clone()).collect();
         start(&uses).map(|()| count_traffic(self.dst.allocation(), self.src.allocation(), size))
     }
 
@@ -190,7 +193,12 @@ impl<'a> Copy<'a> {
         thread.map_or_else(|| ordered(uses, None, || self.route.run(None)), set_aside)
     }
 
-    fn as_job(&self, uses: &[Use], thread: &Timeline, report: impl FnOnce(Result) -> Result + Send + 'static) -> Result {
+    fn as_job(
+        &self,
+        uses: &[Use],
+        thread: &Timeline,
+        report: impl FnOnce(Result) -> Result + Send + 'static,
+    ) -> Result {
         // The job holds engines but no allocation, so that freeing adopted memory waits for it.
         let detach = |end: End| (end.layout, end.engine.clone(), end.is_pinned);
         let (dst, src) = (detach(self.dst.end()), detach(self.src.end()));
@@ -225,7 +233,12 @@ impl<'a> Copy<'a> {
 /// # Safety
 /// `host` is valid for the range's size until this returns.
 #[inline]
-pub unsafe fn copy_with_caller(direction: Direction, used: Use, host: usize, stream: Option<&Stream>) -> Result {
+pub unsafe fn copy_with_caller(
+    direction: Direction,
+    used: Use,
+    host: usize,
+    stream: Option<&Stream>,
+) -> Result {
     // SAFETY: the caller's promise is the same.
     let outer = unsafe { Side::callers(Layout::linear(Place::Host(host), used.range.len())) };
     let (dst, src) = direction.arrange(Side::of(used), outer);

@@ -21,23 +21,22 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-pub fn knob(name: &str, default: usize) -> usize {
-    static K: OnceCell<std::collections::HashMap<String, usize>> = OnceCell::new();
-    let k = K.get_or_init(|| std::env::var("KNOBS").unwrap_or_default().split(',').filter_map(|kv| kv.split_once('=')).map(|(k, v)| (k.to_string(), v.parse().unwrap())).collect());
-    if k.is_empty() { default } else { k.get(name).copied().unwrap_or(default) }
-}
-
 pub const SMALLEST_GRANULE: usize = 32 << 10;
-const LARGEST_GRANULE: usize = 256 << 10;
-/// The bus idles for microseconds between pieces, but the first and last cannot overlap with
-/// copying. So pieces grow from the start, and shrink towards the end.
-const SMALLEST_PIECE: usize = 256 << 10;
-pub const LARGEST_PIECE: usize = 8 << 20;
+const LARGEST_GRANULE: usize = 128 << 10;
+pub const LARGEST_PIECE: usize = 4 << 20;
 const SMALLEST_RING: usize = 2 << 20;
+/// Each thread must have this much to do.
+const BYTES_PER_THREAD: usize = 64 << 10;
+/// A download starts with this many. More would keep most of the ring in their caches, which halves
+/// the rate at which the device writes to it; they join only if the host's side falls behind.
+const DOWNLOAD_THREADS: usize = 8;
+
+/// With this many helpers, the leader does better to watch the bus than to copy.
+const ENOUGH_HELPERS: usize = 4;
 
 pub trait HostSide: Sync {
-    /// Copies these packed bytes to staging, or for `Out` from it.
-    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result;
+    /// Copies these packed bytes to staging, or for `Out` from it, with streaming stores where it can.
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize) -> Result;
 }
 
 pub trait DeviceSide {
@@ -49,7 +48,6 @@ pub trait DeviceSide {
 struct Ring<'a> {
     host: &'a dyn HostSide,
     direction: Direction,
-    stores: Stores,
     size: usize,
     granule: usize,
     count: usize,
@@ -83,8 +81,9 @@ impl Ring<'_> {
     fn copy_one(&self) -> bool {
         let claim = |next| (next < self.open.0.load(Acquire)).then_some(next + 1);
         let Ok(granule) = self.claimed.0.fetch_update(Relaxed, Relaxed, claim) else { return false };
-        let copied = self.host.exchange(self.direction, self.bytes(granule..granule + 1), self.staging(granule), self.stores);
-        publish(self.stores);
+        let copied =
+            self.host.exchange(self.direction, self.bytes(granule..granule + 1), self.staging(granule));
+        publish(Stores::Streaming);
         match copied {
             Ok(()) => self.slots[granule % self.slots.len()].store(granule + 1, Release),
             Err(error) => drop(self.failure.set(error)),
@@ -105,7 +104,6 @@ struct Leader<'a, 'lane> {
     lane: &'a Lane<'lane>,
     device: &'a dyn DeviceSide,
     crew: &'a Crew<'a>,
-    helpers: usize,
     /// Granules below this are copied on the host's side.
     copied: usize,
     /// Granules below this are in the queue.
@@ -119,21 +117,38 @@ impl Leader<'_, '_> {
         self.ring.direction == Direction::In
     }
 
-    /// The end of the next piece, if it can be queued now.
+    /// The end of the next piece, if it can be queued now. The bus idles for microseconds between
+    /// pieces, but the first and last cannot overlap with copying; so they grow, and shrink again.
     fn next_piece(&self) -> Option<usize> {
         let (ring, slots) = (self.ring, self.ring.slots.len());
-        let limit = if self.is_upload() { self.copied } else { self.copied + slots };
-        let largest = (knob("piece", 4096) * 1024 / ring.granule).min(slots.div_ceil(if slots < ring.count { 4 } else { 1 }));
-        let wanted = self.queued.min((ring.count - self.queued) / 2).max(knob("first", SMALLEST_PIECE >> 10) * 1024 / ring.granule).max(1).min(largest);
-        let wrap = (self.queued / slots + 1) * slots;
-        let end = (self.queued + wanted).min(wrap).min(ring.count);
-        let ready = if self.is_upload() { limit.min(wrap).min(self.queued + largest) } else { end };
-        (self.queued < end && end <= limit).then_some(ready)
+        let smallest = self.lane.engine.device.traits.worthwhile_copy.div_ceil(ring.granule);
+        let largest = (LARGEST_PIECE / ring.granule).min(if slots < ring.count { slots / 4 } else { slots });
+        let wanted = self.queued.min((ring.count - self.queued) / 2).max(smallest).min(largest);
+        let wrap = ring.count.min((self.queued / slots + 1) * slots);
+        let end = wrap.min(self.queued + wanted);
+        match ring.direction {
+            _ if self.queued == ring.count => None,
+            Direction::In => (end <= self.copied).then(|| self.copied.min(wrap).min(self.queued + largest)),
+            Direction::Out => (end <= self.copied + slots).then_some(end),
+        }
+    }
+
+    fn invite(&self) {
+        let ring = self.ring;
+        let is_behind = self.is_upload() || ring.backlog() * ring.granule > 2 * LARGEST_PIECE;
+        let left = ring.bytes(ring.claimed.0.load(Relaxed)..ring.count).len();
+        let threads = (left / BYTES_PER_THREAD).min(if is_behind { COPY_THREADS } else { DOWNLOAD_THREADS });
+        self.crew.invite(threads.saturating_sub(1));
     }
 
     fn enqueue(&mut self, end: usize) -> Result {
         let (ring, slots) = (self.ring, self.ring.slots.len());
-        self.device.enqueue(self.lane, ring.direction, ring.bytes(self.queued..end), ring.staging(self.queued))?;
+        self.device.enqueue(
+            self.lane,
+            ring.direction,
+            ring.bytes(self.queued..end),
+            ring.staging(self.queued),
+        )?;
         if !self.is_upload() {
             self.in_flight.push_back((end, self.lane.queue.record()?));
         } else if self.queued + slots < ring.count {
@@ -146,13 +161,17 @@ impl Leader<'_, '_> {
     fn retire(&mut self) {
         if let Some((open, _)) = self.in_flight.pop_front() {
             self.ring.open.0.store(open, Release);
-            self.crew.invite(self.helpers.min(self.ring.count - self.ring.claimed.0.load(Relaxed)));
+            self.invite();
         }
     }
 
     fn lead(&mut self) -> Result {
         let (ring, mut backoff) = (self.ring, Backoff::default());
-        self.crew.invite(self.helpers);
+        // A download's first piece should be on its way while helpers wake.
+        if let Some(end) = self.next_piece() {
+            self.enqueue(end)?;
+        }
+        self.invite();
         loop {
             while ring.slots[self.copied % ring.slots.len()].load(Acquire) == self.copied + 1 {
                 self.copied += 1;
@@ -171,8 +190,10 @@ impl Leader<'_, '_> {
                 self.retire();
             } else if let Some(end) = piece {
                 self.enqueue(end)?;
-            } else if (fence.is_none() || self.crew.helpers() < knob("lead", 4)) && ring.copy_one() {
-            } else if let Some(fence) = fence.filter(|_| !self.is_upload() || self.copied == ring.open.0.load(Relaxed)) {
+            } else if (fence.is_none() || self.crew.helpers() < ENOUGH_HELPERS) && ring.copy_one() {
+            } else if let Some(fence) =
+                fence.filter(|_| !self.is_upload() || self.copied == ring.open.0.load(Relaxed))
+            {
                 fence.wait()?;
                 self.retire();
             } else {
@@ -186,9 +207,17 @@ impl Leader<'_, '_> {
 }
 
 /// Returns when the host's side is done with. An upload may leave its last pieces in the queue.
-pub fn run(lane: &Lane, direction: Direction, size: usize, host: &dyn HostSide, device: &dyn DeviceSide) -> Result {
-    let granule = (size / knob("parts", 32)).clamp(SMALLEST_GRANULE, knob("granule", LARGEST_GRANULE >> 10) << 10).next_power_of_two();
-    let wanted = size.min(knob("ring", LARGEST_STAGING >> 20) << 20);
+pub fn run(
+    lane: &Lane,
+    direction: Direction,
+    size: usize,
+    host: &dyn HostSide,
+    device: &dyn DeviceSide,
+) -> Result {
+    let granule = (size / 32).clamp(SMALLEST_GRANULE, LARGEST_GRANULE).next_power_of_two();
+    // A larger ring gains a blocking upload nothing.
+    let is_lean = direction == Direction::In && lane.is_blocking();
+    let wanted = size.min(if is_lean { LARGEST_STAGING / 2 } else { LARGEST_STAGING });
     // Concurrent transfers settle for less, and when staging runs out, for ordinary memory.
     let mut rooms = [wanted, wanted / 4].into_iter().filter(|room| *room == size || *room >= SMALLEST_RING);
     let mut unpinned = None;
@@ -198,14 +227,9 @@ pub fn run(lane: &Lane, direction: Direction, size: usize, host: &dyn HostSide, 
     };
     let count = size.div_ceil(granule);
     let slots = if room == size { count } else { room / granule };
-    let stores = match direction {
-        Direction::In => if size >= knob("ntup", 1024) << 10 { Stores::Streaming } else { Stores::Cached },
-        Direction::Out => if size >= knob("ntdown", 8192) << 10 { Stores::Streaming } else { Stores::Cached },
-    };
     let ring = Ring {
         host,
         direction,
-        stores,
         size,
         granule,
         count,
@@ -216,8 +240,8 @@ pub fn run(lane: &Lane, direction: Direction, size: usize, host: &dyn HostSide, 
         failure: OnceCell::new(),
     };
     let result = workers::with_crew(&|| ring.help(), |crew| {
-        let helpers = (size / (knob("per", 128) << 10)).min(knob("threads", COPY_THREADS)).saturating_sub(1);
-        let mut leader = Leader { ring: &ring, lane, device, crew, helpers, copied: 0, queued: 0, in_flight: VecDeque::new() };
+        let mut leader =
+            Leader { ring: &ring, lane, device, crew, copied: 0, queued: 0, in_flight: VecDeque::new() };
         // Helpers stop at a failure.
         leader.lead().inspect_err(|error| drop(ring.failure.set(error.clone())))
     });

@@ -62,7 +62,11 @@ impl Region {
     pub unsafe fn in_callers(&self, host: usize) -> Result<Side<'static>> {
         let (layout, span) = self.layout(Place::Host(host.wrapping_add(self.offset)))?;
         ensure!(host != 0 || span == 0, InvalidArgument, "the host pointer is null");
-        ensure!(span == 0 || host.checked_add(self.offset + span).is_some(), OutOfRange, "the region runs past the end of memory");
+        ensure!(
+            span == 0 || host.checked_add(self.offset + span).is_some(),
+            OutOfRange,
+            "the region runs past the end of memory"
+        );
         // SAFETY: the caller's promise is the same.
         Ok(unsafe { Side::callers(layout) })
     }

@@ -9,7 +9,7 @@ use crate::stream::Timeline;
 use std::sync::Arc;
 
 /// Up to here the driver's own handling of ordinary memory is as fast as staging.
-const DIRECT_UP_TO: usize = 64 << 10;
+const DIRECT_UP_TO: usize = 384 << 10;
 /// The same for strided copies, where the driver also pays for each row.
 const DIRECT_ROWS: usize = 64;
 
@@ -26,7 +26,8 @@ impl<'a> End<'a> {
     #[inline]
     pub fn new(layout: Layout, allocation: Option<&'a Allocation>) -> Self {
         let engine = allocation.map_or_else(|| Engine::native(), Allocation::engine);
-        let is_pinned = allocation.is_some_and(|allocation| allocation.space == Space::Pinned && !allocation.is_adopted());
+        let is_pinned = allocation
+            .is_some_and(|allocation| allocation.space == Space::Pinned && !allocation.is_adopted());
         Self { layout, engine, is_pinned }
     }
 
@@ -79,8 +80,12 @@ impl<'a> Route<'a> {
     pub fn is_direct_on(&self, timeline: &Timeline) -> bool {
         match self.way {
             Way::Within(engine) => timeline.is_on(&engine.context),
-            Way::Bus(engine, direction) => timeline.is_on(&engine.context) && self.reaches_host(engine, direction),
-            Way::Peers => timeline.is_on(&self.dst.engine.context) || timeline.is_on(&self.src.engine.context),
+            Way::Bus(engine, direction) => {
+                timeline.is_on(&engine.context) && self.reaches_host(engine, direction)
+            }
+            Way::Peers => {
+                timeline.is_on(&self.dst.engine.context) || timeline.is_on(&self.src.engine.context)
+            }
             Way::Across => false,
         }
     }
@@ -101,7 +106,9 @@ impl<'a> Route<'a> {
                     return self.run_staged(None);
                 }
                 match engine.on_lane(on, |lane| within::copy_last(lane, dst, src)) {
-                    Err(error) if error.status() == Status::Unsupported && on.is_none() => self.run_staged(None),
+                    Err(error) if error.status() == Status::Unsupported && on.is_none() => {
+                        self.run_staged(None)
+                    }
                     result => result,
                 }
             }
@@ -123,7 +130,9 @@ impl<'a> Route<'a> {
             _ => (Engine::native(), Direction::In),
         };
         let (inner, outer) = direction.arrange(self.dst.layout, self.src.layout);
-        let stage = |lane: &Lane| pipeline::run(lane, direction, inner.size(), &HostBox::new(outer), &DeviceBox::new(lane, inner));
+        let stage = |lane: &Lane| {
+            pipeline::run(lane, direction, inner.size(), &HostBox::new(outer), &DeviceBox::new(lane, inner))
+        };
         engine.on_lane(on, stage)
     }
 }

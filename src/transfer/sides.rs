@@ -18,11 +18,12 @@ impl HostBox {
 }
 
 impl HostSide for HostBox {
-    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result {
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
         for (at, part) in self.0.parts(packed.clone()) {
-            let (dst, src) = direction.arrange(Layout::dense(Place::Host(staging + at - packed.start), part.extent), part);
+            let (dst, src) =
+                direction.arrange(Layout::dense(Place::Host(staging + at - packed.start), part.extent), part);
             // SAFETY: the box is valid, and the pipeline gave this thread that much staging.
-            unsafe { copy_rows_here(&dst, &src, stores) };
+            unsafe { copy_rows_here(&dst, &src, Stores::Streaming) };
         }
         Ok(())
     }
@@ -32,6 +33,8 @@ impl HostSide for HostBox {
 pub struct Scratch(Option<Place>);
 
 impl Scratch {
+    pub const NONE: Self = Self(None);
+
     /// For a transfer of `size` bytes. A device that is full does without.
     pub fn lease(lane: &Lane, size: usize) -> Self {
         let has_bus = !lane.engine.device.traits.shares_host_memory;
@@ -40,9 +43,17 @@ impl Scratch {
 
     /// Moves `size` bytes to or from staging. `rearrange` copies between their packed form, at the
     /// place it is given, and where they belong.
-    pub fn pass(&self, lane: &Lane, direction: Direction, staging: usize, size: usize, rearrange: impl FnOnce(Place) -> Result) -> Result {
+    pub fn pass(
+        &self,
+        lane: &Lane,
+        direction: Direction,
+        staging: usize,
+        size: usize,
+        rearrange: impl FnOnce(Place) -> Result,
+    ) -> Result {
         let Some(scratch) = self.0 else { return rearrange(Place::Host(staging)) };
-        let (dst, src) = direction.arrange(Layout::linear(scratch, size), Layout::linear(Place::Host(staging), size));
+        let (dst, src) =
+            direction.arrange(Layout::linear(scratch, size), Layout::linear(Place::Host(staging), size));
         match direction {
             Direction::In => copy_box(lane, &dst, &src).and_then(|()| rearrange(scratch)),
             Direction::Out => rearrange(scratch).and_then(|()| copy_box(lane, &dst, &src)),
@@ -58,7 +69,10 @@ pub struct DeviceBox {
 impl DeviceBox {
     pub fn new(lane: &Lane, layout: Layout) -> Self {
         let layout = layout.simplified();
-        Self { scratch: if layout.is_linear() { Scratch(None) } else { Scratch::lease(lane, layout.size()) }, layout }
+        Self {
+            scratch: if layout.is_linear() { Scratch::NONE } else { Scratch::lease(lane, layout.size()) },
+            layout,
+        }
     }
 }
 
@@ -66,7 +80,8 @@ impl DeviceSide for DeviceBox {
     fn enqueue(&self, lane: &Lane, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
         self.scratch.pass(lane, direction, staging, packed.len(), |between| {
             self.layout.parts(packed.clone()).try_for_each(|(at, part)| {
-                let (dst, src) = direction.arrange(part, Layout::dense(between.after(at - packed.start), part.extent));
+                let (dst, src) =
+                    direction.arrange(part, Layout::dense(between.after(at - packed.start), part.extent));
                 copy_box(lane, &dst, &src)
             })
         })

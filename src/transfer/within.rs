@@ -11,17 +11,28 @@ const BOUNCE: usize = 32 << 20;
 /// The two do not overlap.
 #[inline]
 pub fn copy_box(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
+    if dst.is_linear() {
+        // SAFETY: both are valid, apart, and not empty.
+        return unsafe { lane.queue.copy(dst.place, src.place, dst.size()) };
+    }
+    // Drivers may refuse a box whose last row ends with the buffer, since its pitch would not fit.
+    try_box(lane, dst, src, || {
+        let (size, width) = (dst.size(), dst.extent[0]);
+        let parts = |side: &Layout| {
+            side.parts(0..size - width).chain(side.parts(size - width..size)).collect::<Vec<_>>()
+        };
+        parts(dst).iter().zip(parts(src)).try_for_each(|((_, to), (_, from))| {
+            let row = |(to, from)| copy_box(lane, &Layout::linear(to, width), &Layout::linear(from, width));
+            try_box(lane, to, &from, || to.rows().zip(from.rows()).try_for_each(row))
+        })
+    })
+}
+
+fn try_box(lane: &Lane, dst: &Layout, src: &Layout, otherwise: impl FnOnce() -> Result) -> Result {
     // SAFETY: both are valid, apart, and not empty.
-    unsafe {
-        if dst.is_linear() {
-            return lane.queue.copy(dst.place, src.place, dst.size());
-        }
-        match lane.queue.copy_strided(dst, src) {
-            Err(error) if error.status() == Status::Unsupported => {
-                dst.rows().zip(src.rows()).try_for_each(|(to, from)| lane.queue.copy(to, from, dst.extent[0]))
-            }
-            result => result,
-        }
+    match unsafe { lane.queue.copy_strided(dst, src) } {
+        Err(error) if error.status() == Status::Unsupported => otherwise(),
+        result => result,
     }
 }
 
@@ -55,11 +66,13 @@ fn move_through_scratch(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
     let step = if dst.is_linear() { size.min(BOUNCE) } else { size };
     let (scratch, steps) = (lane.scratch(step)?, size.div_ceil(step));
     // Start at the end that is overwritten last.
-    (0..steps).map(|index| if dst.place < src.place { index } else { steps - 1 - index }).try_for_each(|index| {
-        let packed = index * step..size.min((index + 1) * step);
-        dst.parts(packed.clone()).zip(src.parts(packed)).try_for_each(|((_, to), (_, from))| {
-            let between = Layout::dense(scratch, to.extent);
-            copy_box(lane, &between, &from).and_then(|()| copy_box(lane, &to, &between))
-        })
-    })
+    (0..steps).map(|index| if dst.place < src.place { index } else { steps - 1 - index }).try_for_each(
+        |index| {
+            let packed = index * step..size.min((index + 1) * step);
+            dst.parts(packed.clone()).zip(src.parts(packed)).try_for_each(|((_, to), (_, from))| {
+                let between = Layout::dense(scratch, to.extent);
+                copy_box(lane, &between, &from).and_then(|()| copy_box(lane, &to, &between))
+            })
+        },
+    )
 }

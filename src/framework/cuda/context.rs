@@ -91,7 +91,9 @@ impl Handle {
         ];
         let _current = self.enter()?;
         // SAFETY: each value has the type that the driver documents for its attribute.
-        unsafe { cu!(self.api, cuPointerGetAttributes(4, names.as_mut_ptr(), values.as_mut_ptr(), address as _)) }?;
+        unsafe {
+            cu!(self.api, cuPointerGetAttributes(4, names.as_mut_ptr(), values.as_mut_ptr(), address as _))
+        }?;
         Ok(found)
     }
 
@@ -157,7 +159,10 @@ impl CudaContext {
             let _current = own.enter()?;
             // SAFETY: both devices and contexts are alive, and the driver writes one integer.
             unsafe {
-                cu!(own.api, cuDeviceCanAccessPeer(&mut is_possible, own.device.raw as _, peer.device.raw as _))?;
+                cu!(
+                    own.api,
+                    cuDeviceCanAccessPeer(&mut is_possible, own.device.raw as _, peer.device.raw as _)
+                )?;
                 if is_possible != 0 {
                     cu!(own.api, cuCtxEnablePeerAccess(peer.raw(), 0))?;
                 }
@@ -182,7 +187,10 @@ impl Context for CudaContext {
             let pages = Pages::map(size)?.committed();
             // SAFETY: the tuple drops the registration before the pages.
             let registration = unsafe { self.handle().pin(pages.address(), size) }?;
-            return Ok(Buffer { place: Place::Host(pages.address()), _owner: Box::new((registration, pages)) });
+            return Ok(Buffer {
+                place: Place::Host(pages.address()),
+                _owner: Box::new((registration, pages)),
+            });
         }
         let (handle, mut pointer) = (self.handle(), 0);
         let _current = handle.enter()?;
@@ -214,20 +222,33 @@ impl Context for CudaContext {
         let (found, device) = (self.handle().locate(raw)?, self.device());
         let is_device = found.memory_type == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
         ensure!(is_device, InvalidArgument, "{raw:#x} is not CUDA device memory");
-        ensure!(found.ordinal == device.ordinal, WrongBackend, "{raw:#x} is on cuda device {}, not {device}", found.ordinal);
+        ensure!(
+            found.ordinal == device.ordinal,
+            WrongBackend,
+            "{raw:#x} is on cuda device {}, not {device}",
+            found.ordinal
+        );
         // Mapped ranges may lie side by side, so the last byte may belong to another.
         let is_long_enough = found.bytes_from(raw) >= size || {
             let next = self.handle().locate(found.start + found.size)?;
             next.size > 0 && self.handle().locate(raw.saturating_add(size - 1))?.size > 0
         };
-        ensure!(is_long_enough, OutOfRange, "the allocation has {} bytes from {raw:#x}, not {size}", found.bytes_from(raw));
+        ensure!(
+            is_long_enough,
+            OutOfRange,
+            "the allocation has {} bytes from {raw:#x}, not {size}",
+            found.bytes_from(raw)
+        );
         Ok(())
     }
 
     unsafe fn expose(&self, place: Place, _size: usize, _is_whole: bool) -> Result<(usize, Option<Owner>)> {
         let Place::Host(host) = place else { return Ok((place.address(), None)) };
         let _current = self.handle().enter()?;
-        let pointer = self.handle().mapped(host).map_err(|why| error!(Unsupported, "{host:#x} is not pinned: {why}"))?;
+        let pointer = self
+            .handle()
+            .mapped(host)
+            .map_err(|why| error!(Unsupported, "{host:#x} is not pinned: {why}"))?;
         Ok((pointer, None))
     }
 

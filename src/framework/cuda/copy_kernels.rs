@@ -21,7 +21,11 @@ fn source() -> String {
         let template = include_str!("copy_box.ptx");
         template.replace("$BYTES", &(1 << shift).to_string()).replace("$TYPE", kind).replace("$WORD", word)
     });
-    format!(".version 6.0\n.target sm_50\n.address_size 64\n{}{}\0", boxes.collect::<String>(), include_str!("copy_list.ptx"))
+    format!(
+        ".version 6.0\n.target sm_50\n.address_size 64\n{}{}\0",
+        boxes.collect::<String>(),
+        include_str!("copy_list.ptx")
+    )
 }
 
 pub struct CopyKernels {
@@ -47,7 +51,8 @@ impl CopyKernels {
     pub unsafe fn copy_box(&self, stream: CUstream, dst: &Layout, src: &Layout) -> Result {
         let [width, rows, slices] = dst.extent;
         let (to, from) = (dst.place.address(), src.place.address());
-        let all_bits = [to, from, width].iter().chain(&dst.pitch).chain(&src.pitch).fold(16, |all, bits| all | bits);
+        let all_bits =
+            [to, from, width].iter().chain(&dst.pitch).chain(&src.pitch).fold(16, |all, bits| all | bits);
         let shift = all_bits.trailing_zeros() as usize;
         let words = width >> shift;
 
@@ -58,7 +63,14 @@ impl CopyKernels {
         let shape = Shape { blocks: [x, y, z], threads: [across, THREADS / across, 1], shared_bytes: 0 };
         let values = [to, from, words, rows, slices, dst.pitch[0], dst.pitch[1], src.pitch[0], src.pitch[1]];
         // SAFETY: these are the kernel's nine parameters, and it stays within the boxes.
-        unsafe { self.module.launch(self.boxes[shift], stream, &shape, &values.each_ref().map(|v| (&raw const *v).cast())) }
+        unsafe {
+            self.module.launch(
+                self.boxes[shift],
+                stream,
+                &shape,
+                &values.each_ref().map(|v| (&raw const *v).cast()),
+            )
+        }
     }
 
     /// # Safety
@@ -67,7 +79,13 @@ impl CopyKernels {
         const _: () = assert!(size_of::<[usize; 3]>() == TABLE_BYTES_PER_PIECE);
         for (index, piece) in pieces.iter().enumerate() {
             // SAFETY: the caller gave the table room for every piece.
-            unsafe { (table as *mut [usize; 3]).add(index).write([piece.dst.address(), piece.src.address(), piece.size]) };
+            unsafe {
+                (table as *mut [usize; 3]).add(index).write([
+                    piece.dst.address(),
+                    piece.src.address(),
+                    piece.size,
+                ])
+            };
         }
         let largest = pieces.iter().map(|piece| piece.size).max().unwrap_or(0);
         let sharers = largest.div_ceil(THREADS * 64).min(2048 / pieces.len()).max(1);

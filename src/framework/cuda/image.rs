@@ -12,12 +12,14 @@ pub fn is_binary(code: &[u8]) -> bool {
 /// The size that the headers claim, or None if they are cut off themselves.
 fn claimed_size(code: &[u8]) -> Option<u64> {
     let field = |at: usize, size: usize| {
-        code.get(at..at + size).map(|bytes| bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte)))
+        code.get(at..at + size)
+            .map(|bytes| bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte)))
     };
     if code.starts_with(FATBIN) {
         return field(6, 2)?.checked_add(field(8, 8)?);
     }
-    let table_end = |offset, entry_size| field(offset, 8)?.checked_add(field(entry_size, 2)? * field(entry_size + 2, 2)?);
+    let table_end =
+        |offset, entry_size| field(offset, 8)?.checked_add(field(entry_size, 2)? * field(entry_size + 2, 2)?);
     let (segments, sections) = (table_end(0x20, 0x36)?, table_end(0x28, 0x3A)?);
     Some(segments.max(sections))
 }

@@ -57,12 +57,19 @@ fn describe(api: &Api, ordinal: i32) -> Result<Device> {
         ordinal: ordinal as u32,
         compute_units: api.attribute(raw, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u64,
         memory_bytes,
-        max_alloc_bytes: memory_bytes,
+        // Contexts take some of the memory for themselves.
+        max_alloc_bytes: memory_bytes - (memory_bytes / 8).min(2 << 30),
         raw: raw as usize,
         name: text(&name),
         platform_name: "NVIDIA CUDA".into(),
         uuid: Some(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])),
-        traits: Traits { is_divisible: true, shares_host_memory: false, pins_in_place: true },
+        traits: Traits {
+            is_divisible: true,
+            shares_host_memory: false,
+            worthwhile_copy: 256 << 10,
+            copies_lists: true,
+            pins_in_place: true,
+        },
     })
 }
 

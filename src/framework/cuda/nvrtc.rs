@@ -26,10 +26,16 @@ function_table!(Nvrtc {
 
 fn load() -> Result<Nvrtc> {
     const NAMES: [&str; 4] = ["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2"];
-    let toolkit = PathBuf::from(std::env::var_os("CUDA_HOME").unwrap_or("/usr/local/cuda".into())).join("lib64");
+    let toolkit =
+        PathBuf::from(std::env::var_os("CUDA_HOME").unwrap_or("/usr/local/cuda".into())).join("lib64");
     let mut paths = NAMES.map(PathBuf::from).into_iter().chain([toolkit.join(NAMES[0])]);
     let library = paths.find_map(|path| Library::open(path.as_os_str()).ok()).ok_or_else(|| {
-        error!(Unavailable, "found none of {} on the library path or in {}", NAMES.join(", "), toolkit.display())
+        error!(
+            Unavailable,
+            "found none of {} on the library path or in {}",
+            NAMES.join(", "),
+            toolkit.display()
+        )
     })?;
     Nvrtc::load(&library)
 }
@@ -72,8 +78,8 @@ impl Drop for Compilation {
 pub fn compile(source: &CStr, options: &str, architecture: usize) -> Result<Vec<u8>> {
     static NVRTC: Loaded<Nvrtc> = Loaded::new("NVRTC");
     let nvrtc = NVRTC.get(load)?;
-    let mut words =
-        shlex::split(options).ok_or_else(|| error!(InvalidArgument, "unbalanced quotes in the options: {options}"))?;
+    let mut words = shlex::split(options)
+        .ok_or_else(|| error!(InvalidArgument, "unbalanced quotes in the options: {options}"))?;
     if !words.iter().any(|word| word.starts_with("-arch") || word.starts_with("--gpu-architecture")) {
         words.push(format!("-arch=sm_{architecture}"));
     }
@@ -83,7 +89,14 @@ pub fn compile(source: &CStr, options: &str, architecture: usize) -> Result<Vec<
     let mut unit = Compilation(nvrtc, null_mut());
     // SAFETY: all strings are terminated and outlive the calls.
     unsafe {
-        let code = (nvrtc.nvrtcCreateProgram)(&mut unit.1, source.as_ptr(), c"program.cu".as_ptr(), 0, null(), null());
+        let code = (nvrtc.nvrtcCreateProgram)(
+            &mut unit.1,
+            source.as_ptr(),
+            c"program.cu".as_ptr(),
+            0,
+            null(),
+            null(),
+        );
         unit.check(code)?;
         unit.check((nvrtc.nvrtcCompileProgram)(unit.1, pointers.len() as c_int, pointers.as_ptr()))?;
     }

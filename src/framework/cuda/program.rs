@@ -7,7 +7,9 @@ use super::{image, nvrtc};
 use crate::error::Result;
 use crate::framework::library::text;
 use crate::framework::program::clean_source;
-use crate::framework::{Arg, Function, Grid, Language, Limits, Owner, Parameter, Program, Queue, Signature, concrete};
+use crate::framework::{
+    Arg, Function, Grid, Language, Limits, Owner, Parameter, Program, Queue, Signature, concrete,
+};
 use cuda_driver_sys::{CUdevice_attribute::*, CUfunction_attribute::*, CUresult::*, *};
 use smallvec::SmallVec;
 use std::ffi::{CStr, c_void};
@@ -42,7 +44,8 @@ pub fn build(handle: Handle, language: Language, code: &[u8], options: &str) -> 
         if image::is_binary(code) {
             Module::load(handle, image::aligned_copy(code)?.as_ptr().cast())
         } else {
-            let ptx = clean_source(code).map_err(|why| error!(Build, "not PTX, a cubin or a fatbin: {why}"))?;
+            let ptx =
+                clean_source(code).map_err(|why| error!(Build, "not PTX, a cubin or a fatbin: {why}"))?;
             Module::load(handle, ptx.as_ptr().cast())
         }
     };
@@ -66,12 +69,19 @@ impl Module {
     /// `image` is terminated text, or a whole binary.
     pub unsafe fn load(handle: Handle, image: *const u8) -> Result<Self> {
         let (mut module, mut log) = (null_mut(), vec![0u8; 16 << 10]);
-        let mut names = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut names =
+            [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast(), log.len() as *mut c_void];
         let _current = handle.enter()?;
         // SAFETY: the caller vouches for the image, and the log has the size that the options state.
         let code = unsafe {
-            (handle.api.cuModuleLoadDataEx)(&mut module, image.cast(), 2, names.as_mut_ptr(), values.as_mut_ptr())
+            (handle.api.cuModuleLoadDataEx)(
+                &mut module,
+                image.cast(),
+                2,
+                names.as_mut_ptr(),
+                values.as_mut_ptr(),
+            )
         };
         let is_bad_code = code == UNSUPPORTED_PTX_VERSION || BAD_CODE.iter().any(|bad| *bad as Code == code);
         let loaded = handle.api.check(code, "cuModuleLoadDataEx");
@@ -98,12 +108,23 @@ impl Module {
     /// # Safety
     /// `entry` is this module's, and may run with these parameters. The context is current.
     #[inline]
-    pub unsafe fn launch(&self, entry: usize, stream: CUstream, shape: &Shape, parameters: &[*const c_void]) -> Result {
-        let ([x, y, z], [width, height, depth]) = (shape.blocks.map(|n| n as u32), shape.threads.map(|n| n as u32));
-        let (entry, shared, parameters) = (entry as CUfunction, shape.shared_bytes as u32, parameters.as_ptr() as _);
+    pub unsafe fn launch(
+        &self,
+        entry: usize,
+        stream: CUstream,
+        shape: &Shape,
+        parameters: &[*const c_void],
+    ) -> Result {
+        let ([x, y, z], [width, height, depth]) =
+            (shape.blocks.map(|n| n as u32), shape.threads.map(|n| n as u32));
+        let (entry, shared, parameters) =
+            (entry as CUfunction, shape.shared_bytes as u32, parameters.as_ptr() as _);
         // SAFETY: the caller vouches for the kernel; the driver copies the parameters and leaves them as they are.
         unsafe {
-            cu!(self.handle.api, cuLaunchKernel(entry, x, y, z, width, height, depth, shared, stream, parameters, null_mut()))
+            cu!(
+                self.handle.api,
+                cuLaunchKernel(entry, x, y, z, width, height, depth, shared, stream, parameters, null_mut())
+            )
         }
     }
 
@@ -128,13 +149,24 @@ impl Module {
             // SAFETY: the function is alive, and the driver writes one integer.
             unsafe { cu!(api, cuFuncGetAttribute(&mut value, name, entry)) }.map(|()| value as usize)
         };
-        let axes = |[x, y, z]: [CUdevice_attribute; 3]| Ok([handle.attribute(x)?, handle.attribute(y)?, handle.attribute(z)?]);
+        let axes = |[x, y, z]: [CUdevice_attribute; 3]| {
+            Ok([handle.attribute(x)?, handle.attribute(y)?, handle.attribute(z)?])
+        };
         let usual = handle.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?;
         let most = handle.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?.max(usual);
         let local_bytes = most.saturating_sub(property(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?);
         if most > usual {
             // SAFETY: the function is alive.
-            unsafe { cu!(api, cuFuncSetAttribute(entry, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, local_bytes as i32)) }?;
+            unsafe {
+                cu!(
+                    api,
+                    cuFuncSetAttribute(
+                        entry,
+                        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                        local_bytes as i32
+                    )
+                )
+            }?;
         }
         Ok(Limits {
             group_items: property(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
@@ -177,7 +209,11 @@ impl Function for CudaFunction {
 
     unsafe fn launch(&self, queue: &dyn Queue, grid: &Grid, args: &[Arg]) -> Result {
         let threads = grid.local.expect("the signature asks for a group");
-        let mut shape = Shape { blocks: [0, 1, 2].map(|axis| grid.global[axis] / threads[axis]), threads, shared_bytes: 0 };
+        let mut shape = Shape {
+            blocks: [0, 1, 2].map(|axis| grid.global[axis] / threads[axis]),
+            threads,
+            shared_bytes: 0,
+        };
         let mut parameters = SmallVec::<[*const c_void; 16]>::new();
         for arg in args {
             match arg {

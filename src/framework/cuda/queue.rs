@@ -28,7 +28,9 @@ impl CudaQueue {
         let (handle, mut stream) = (shared.handle, std::ptr::null_mut());
         let _current = handle.enter()?;
         // SAFETY: the driver writes one handle.
-        unsafe { cu!(handle.api, cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        unsafe {
+            cu!(handle.api, cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
+        }?;
         let stream = stream as usize;
         // SAFETY: destroys that stream, once; the driver lets its work finish.
         let owner = handle.owner(move |api| _ = unsafe { (api.cuStreamDestroy_v2)(stream as CUstream) });
@@ -42,7 +44,11 @@ impl CudaQueue {
     /// # Safety
     /// `stream` is a stream, and outlives the result's last operation.
     pub unsafe fn borrow(shared: Arc<Shared>, stream: usize) -> Result<Self> {
-        ensure!(stream != PER_THREAD_STREAM, Unsupported, "CUDA's per-thread stream differs from thread to thread");
+        ensure!(
+            stream != PER_THREAD_STREAM,
+            Unsupported,
+            "CUDA's per-thread stream differs from thread to thread"
+        );
         if stream > LEGACY_STREAM {
             let (handle, mut context, mut capture) = (shared.handle, std::ptr::null_mut(), 0u32);
             let _current = handle.enter()?;
@@ -51,7 +57,11 @@ impl CudaQueue {
             ensure!(capture == 0, Unsupported, "stream {stream:#x} is under graph capture");
             // SAFETY: likewise; the driver writes one handle.
             unsafe { cu!(handle.api, cuStreamGetCtx(stream as CUstream, &mut context)) }?;
-            ensure!(context == handle.raw(), WrongBackend, "stream {stream:#x} belongs to another CUDA context");
+            ensure!(
+                context == handle.raw(),
+                WrongBackend,
+                "stream {stream:#x} belongs to another CUDA context"
+            );
         }
         Ok(Self { stream, _owner: None, shared })
     }
@@ -88,7 +98,11 @@ impl CudaQueue {
             }
         };
         // A host range of which only a part is registered ends here.
-        ensure!(code != INVALID_VALUE, Unsupported, "{function} refused {size} bytes from {from:#x} to {to:#x}");
+        ensure!(
+            code != INVALID_VALUE,
+            Unsupported,
+            "{function} refused {size} bytes from {from:#x} to {to:#x}"
+        );
         api.check(code, function)
     }
 
@@ -124,7 +138,11 @@ impl CudaQueue {
             };
             // SAFETY: the caller vouches for both boxes.
             let code = unsafe { (self.handle().api.cuMemcpy2DAsync_v2)(&copy, self.stream()) };
-            ensure!(code != INVALID_VALUE, Unsupported, "cuMemcpy2DAsync refused {rows} rows of {width} bytes");
+            ensure!(
+                code != INVALID_VALUE,
+                Unsupported,
+                "cuMemcpy2DAsync refused {rows} rows of {width} bytes"
+            );
             self.handle().api.check(code, "cuMemcpy2DAsync")?;
         }
         Ok(())
@@ -192,7 +210,12 @@ impl Queue for CudaQueue {
         unsafe { self.copy_kernels()?.copy_list(self.stream(), pieces, table) }
     }
 
-    unsafe fn copy_between(&self, dst: (&dyn Context, Place), src: (&dyn Context, Place), size: usize) -> Result {
+    unsafe fn copy_between(
+        &self,
+        dst: (&dyn Context, Place),
+        src: (&dyn Context, Place),
+        size: usize,
+    ) -> Result {
         let [to, from] = [dst.0, src.0].map(|context| concrete::<CudaContext>(context).handle().raw());
         let (dst, src) = (dst.1.address() as CUdeviceptr, src.1.address() as CUdeviceptr);
         let _current = self.handle().enter()?;

@@ -4,7 +4,7 @@ use crate::framework::Layout;
 use crate::workers;
 
 /// More threads than this only compete for memory bandwidth.
-pub const COPY_THREADS: usize = 12;
+pub const COPY_THREADS: usize = 15;
 /// Below this, one thread is done before helpers would pay off.
 const PARALLEL_FROM: usize = 1 << 20;
 pub const SHARE: usize = 256 << 10;
@@ -31,7 +31,9 @@ pub fn in_shares(size: usize, share: usize, work: impl Fn(std::ops::Range<usize>
     if size < PARALLEL_FROM {
         return work(0..size);
     }
-    workers::for_each(size.div_ceil(share), COPY_THREADS, |index| work(index * share..size.min((index + 1) * share)));
+    workers::for_each(size.div_ceil(share), COPY_THREADS, |index| {
+        work(index * share..size.min((index + 1) * share))
+    });
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -47,7 +49,8 @@ unsafe fn stream_lines(dst: *mut u8, src: *const u8, size: usize) {
         for at in (head..end).step_by(LINE) {
             // The hardware's prefetcher stops at each page.
             _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at + 4096).cast());
-            let (low, high) = (_mm256_loadu_si256(src.add(at).cast()), _mm256_loadu_si256(src.add(at + 32).cast()));
+            let (low, high) =
+                (_mm256_loadu_si256(src.add(at).cast()), _mm256_loadu_si256(src.add(at + 32).cast()));
             _mm256_stream_si256(dst.add(at).cast(), low);
             _mm256_stream_si256(dst.add(at + 32).cast(), high);
         }
@@ -92,7 +95,9 @@ pub unsafe fn copy_rows_here(dst: &Layout, src: &Layout, stores: Stores) {
             let (first_to, first_from) = (to.place.address(), from.place.address());
             for row in 0..to.extent[1] {
                 // SAFETY: the row lies in the boxes that the caller vouches for.
-                unsafe { copy_here(first_to + row * to.pitch[0], first_from + row * from.pitch[0], width, stores) };
+                unsafe {
+                    copy_here(first_to + row * to.pitch[0], first_from + row * from.pitch[0], width, stores)
+                };
             }
         }
     }
@@ -117,7 +122,9 @@ pub unsafe fn copy(dst: &Layout, src: &Layout) {
     let size = dst.size();
     if dst.is_linear() && (size < PARALLEL_FROM || dst.place.overlaps(size, src.place, size)) {
         // SAFETY: the caller vouches for the ranges, and this copy allows overlap.
-        return unsafe { std::ptr::copy(src.place.address() as *const u8, dst.place.address() as *mut u8, size) };
+        return unsafe {
+            std::ptr::copy(src.place.address() as *const u8, dst.place.address() as *mut u8, size)
+        };
     }
     let stores = Stores::for_size(size);
     in_shares(size, SHARE, |share| {

@@ -82,7 +82,8 @@ struct Launch {
 
 impl Launch {
     fn new(function: NativeFn, grid: &Grid, args: &[Arg]) -> Result<Self> {
-        let mut launch = Self { function, grid: *grid, args: SmallVec::new(), values: SmallVec::new(), scratch_lines: 0 };
+        let mut launch =
+            Self { function, grid: *grid, args: SmallVec::new(), values: SmallVec::new(), scratch_lines: 0 };
         for arg in args {
             let bound = match *arg {
                 Arg::Memory(address) => Bound::Memory(address),
@@ -99,7 +100,9 @@ impl Launch {
 
     fn keep(&mut self, value: &[u8]) -> Result<usize> {
         let first = self.values.len();
-        self.values.try_reserve(lines(value.len())).map_err(|_| error!(OutOfMemory, "no host memory for a value"))?;
+        self.values
+            .try_reserve(lines(value.len()))
+            .map_err(|_| error!(OutOfMemory, "no host memory for a value"))?;
         self.values.extend(value.chunks(size_of::<Line>()).map(|chunk| {
             let mut line = [0; size_of::<Line>()];
             line[..chunk.len()].copy_from_slice(chunk);
@@ -130,7 +133,10 @@ impl Launch {
         let items: f32 = self.grid.global.iter().map(|count| *count as f32).product();
         let expected = f32::from_bits(item_cost.load(Relaxed)) * items;
         let is_long = expected > WORTH_SHARING_SECONDS;
-        let tiling = Tiling::new(&self.grid, if is_long { workers::cores() * TILES_PER_THREAD } else { TILES_WHEN_SHORT });
+        let tiling = Tiling::new(
+            &self.grid,
+            if is_long { workers::cores() * TILES_PER_THREAD } else { TILES_WHEN_SHORT },
+        );
         let tiles = tiling.cuts.iter().product();
         let (next, is_shared) = (AtomicUsize::new(0), AtomicBool::new(false));
         let claim = || Some(next.fetch_add(1, Relaxed)).filter(|tile| *tile < tiles);

@@ -35,7 +35,13 @@ pub fn device() -> &'static Device {
             name: processor_name().unwrap_or_else(|| "CPU".into()),
             platform_name: "Native".into(),
             uuid: None,
-            traits: Traits { is_divisible: true, shares_host_memory: true, pins_in_place: false },
+            traits: Traits {
+                is_divisible: true,
+                shares_host_memory: true,
+                worthwhile_copy: 1,
+                copies_lists: false,
+                pins_in_place: false,
+            },
         })
     })
 }

@@ -23,7 +23,10 @@ impl Pages {
     pub fn map(size: usize) -> Result<Self> {
         let alignment = if size >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let mapped = size.saturating_add(alignment - 1);
-        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let (access, flags) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE,
+        );
         // SAFETY: a new anonymous mapping touches nothing that exists.
         let mapping = unsafe { libc::mmap(std::ptr::null_mut(), mapped, access, flags, -1, 0) };
         let cause = std::io::Error::last_os_error();

@@ -32,7 +32,8 @@ struct Backlog {
 impl Backlog {
     fn serve(&self) {
         for number in 1.. {
-            self.has_work.wait_until(PATIENCE, || self.queued.load(SeqCst) >= number || self.is_closed.load(SeqCst));
+            self.has_work
+                .wait_until(PATIENCE, || self.queued.load(SeqCst) >= number || self.is_closed.load(SeqCst));
             let Some(job) = self.jobs.lock().pop_front() else { return };
             if let Err(error) = catch_panic(job) {
                 let _ = self.failure.set((number, error));
@@ -45,7 +46,9 @@ impl Backlog {
     fn is_done(&self, number: u64) -> Result<bool> {
         let is_done = self.finished.load(SeqCst) >= number;
         match self.failure.get() {
-            Some((failed, error)) if is_done && *failed <= number => Err(error.clone().during("background work")),
+            Some((failed, error)) if is_done && *failed <= number => {
+                Err(error.clone().during("background work"))
+            }
             _ => Ok(is_done),
         }
     }
@@ -114,7 +117,8 @@ impl Queue for NativeQueue {
 
     unsafe fn fill(&self, dst: Place, size: usize, pattern: &[u8]) -> Result {
         let mut own = smallvec::SmallVec::<[u8; 32]>::new();
-        own.try_reserve_exact(pattern.len()).map_err(|_| error!(OutOfMemory, "no host memory for the pattern"))?;
+        own.try_reserve_exact(pattern.len())
+            .map_err(|_| error!(OutOfMemory, "no host memory for the pattern"))?;
         own.extend_from_slice(pattern);
         self.submit(move || {
             // SAFETY: the caller keeps the range valid until the job has run.
@@ -151,7 +155,9 @@ impl Queue for NativeQueue {
     }
 
     fn is_idle(&self) -> bool {
-        self.backlog.as_ref().is_none_or(|backlog| backlog.is_done(backlog.queued.load(SeqCst)).unwrap_or(false))
+        self.backlog
+            .as_ref()
+            .is_none_or(|backlog| backlog.is_done(backlog.queued.load(SeqCst)).unwrap_or(false))
     }
 
     fn finish(&self) -> Result {

@@ -116,10 +116,28 @@ fn failure(code: cl_int, function: &str) -> Error {
     Error::new(status, format_args!("{function} failed with {name} ({code})"))
 }
 
+static NEEDS_TURNS: AtomicBool = AtomicBool::new(false);
+
+/// From now on one thread at a time calls OpenCL. For Oclgrind, which is not thread-safe.
+pub fn take_turns() {
+    NEEDS_TURNS.store(true, Relaxed);
+}
+
+/// Every call on a context, or on what it holds, is made through here.
+#[inline]
+pub fn in_turn<R>(call: impl FnOnce() -> R) -> R {
+    static TURN: parking_lot::ReentrantMutex<()> = parking_lot::ReentrantMutex::new(());
+    let _turn = NEEDS_TURNS.load(Relaxed).then(|| TURN.lock());
+    call()
+}
+
 /// Calls a function that returns its code.
 macro_rules! cl {
     ($api:expr, $name:ident($($argument:expr),*)) => {
-        $crate::framework::opencl::api::check(($api.$name)($($argument),*), stringify!($name))
+        $crate::framework::opencl::api::check(
+            $crate::framework::opencl::api::in_turn(|| ($api.$name)($($argument),*)),
+            stringify!($name),
+        )
     };
 }
 
@@ -127,7 +145,7 @@ macro_rules! cl {
 macro_rules! cl_make {
     ($api:expr, $name:ident($($argument:expr),*)) => {{
         let mut code = 0;
-        let made = ($api.$name)($($argument,)* &mut code);
+        let made = $crate::framework::opencl::api::in_turn(|| ($api.$name)($($argument,)* &mut code));
         $crate::framework::opencl::api::check(code, stringify!($name)).map(|()| made)
     }};
 }
@@ -145,7 +163,9 @@ pub fn info_value<T: Default>(query: impl Fn(usize, *mut c_void, *mut usize) -> 
     query(size_of::<T>(), (&raw mut value).cast(), std::ptr::null_mut()).map(|()| value)
 }
 
-pub fn info_list<T: Default + Clone>(query: impl Fn(usize, *mut c_void, *mut usize) -> Result) -> Result<Vec<T>> {
+pub fn info_list<T: Default + Clone>(
+    query: impl Fn(usize, *mut c_void, *mut usize) -> Result,
+) -> Result<Vec<T>> {
     let mut size = 0;
     query(0, std::ptr::null_mut(), &mut size)?;
     let mut items = vec![T::default(); size.div_ceil(size_of::<T>())];
@@ -193,7 +213,7 @@ impl Drop for Object {
     fn drop(&mut self) {
         if !is_exiting() {
             // SAFETY: ends our own reference; the driver keeps the object while commands use it.
-            unsafe { (self.release)(self.raw()) };
+            in_turn(|| unsafe { (self.release)(self.raw()) });
         }
     }
 }

@@ -5,8 +5,10 @@ use super::api::{self, Api, Object, cl, cl_info, cl_make};
 use super::import::Importer;
 use super::queue::ClQueue;
 use crate::error::Result;
-use crate::framework::native::Pages;
-use crate::framework::{ALIGNMENT, Buffer, Context, Device, Language, Owner, Pace, Place, Program, Queue, Space};
+use crate::framework::native::{Native, Pages};
+use crate::framework::{
+    ALIGNMENT, Buffer, Context, Device, Language, Owner, Pace, Place, Program, Queue, Space,
+};
 use once_cell::sync::OnceCell;
 use opencl_sys::*;
 use parking_lot::RwLock;
@@ -21,6 +23,8 @@ pub struct Shared {
     pub device: &'static Device,
     pub context: Object,
     pub importer: Option<Importer>,
+    /// A thread for the flushes that queues put off.
+    pub flusher: Box<dyn Queue>,
     /// For mapping and committing buffers, so that neither waits behind anyone's work.
     service: OnceCell<Object>,
     /// The sizes of the mapped buffers, by address.
@@ -45,10 +49,13 @@ impl Shared {
         self.service.get_or_try_init(|| self.create_queue(0)).map(Object::raw)
     }
 
-    fn create_buffer(&self, flags: cl_mem_flags, size: usize) -> Result<Object> {
+    pub fn create_buffer(&self, flags: cl_mem_flags, size: usize) -> Result<Object> {
         // SAFETY: no host pointer is involved, and the new reference is ours.
         unsafe {
-            let buffer = cl_make!(self.api, clCreateBuffer(self.context.raw(), CL_MEM_READ_WRITE | flags, size, null_mut()))?;
+            let buffer = cl_make!(
+                self.api,
+                clCreateBuffer(self.context.raw(), CL_MEM_READ_WRITE | flags, size, null_mut())
+            )?;
             Ok(Object::new(buffer, self.api.clReleaseMemObject))
         }
     }
@@ -68,8 +75,9 @@ impl Drop for Mapping {
             let (api, queue) = (self.shared.api, queue.raw());
             // SAFETY: ends our own mapping, whose users are gone.
             unsafe {
-                (api.clEnqueueUnmapMemObject)(queue, self.buffer.raw(), self.address as _, 0, null(), null_mut());
-                (api.clFinish)(queue);
+                let (buffer, address) = (self.buffer.raw(), self.address as _);
+                let _ = cl!(api, clEnqueueUnmapMemObject(queue, buffer, address, 0, null(), null_mut()));
+                let _ = cl!(api, clFinish(queue));
             }
         }
     }
@@ -84,7 +92,8 @@ impl ClContext {
         let api = &system.api;
         // SAFETY: the caller vouches for both, and the retained reference is ours.
         let (alignment_bits, context): (cl_uint, _) = unsafe {
-            let bits = cl_info!(info_value, api, clGetDeviceInfo(device.raw as _, CL_DEVICE_MEM_BASE_ADDR_ALIGN))?;
+            let bits =
+                cl_info!(info_value, api, clGetDeviceInfo(device.raw as _, CL_DEVICE_MEM_BASE_ADDR_ALIGN))?;
             cl!(api, clRetainContext(raw as _))?;
             (bits, Object::new(raw as _, api.clReleaseContext))
         };
@@ -93,6 +102,7 @@ impl ClContext {
             device,
             context,
             importer: device.uuid.and_then(|_| Importer::load(system, device)),
+            flusher: Native.new_queue(Pace::Background)?,
             service: OnceCell::new(),
             pinned: RwLock::default(),
             sub_buffer_alignment: (alignment_bits as usize / 8).max(1),
@@ -106,21 +116,32 @@ impl ClContext {
         // SAFETY: writes one static byte into the new buffer.
         unsafe {
             let source = (&raw const ZERO).cast();
-            cl!(api, clEnqueueWriteBuffer(queue, buffer.raw(), CL_FALSE, 0, 1, source, 0, null(), null_mut()))?;
+            cl!(
+                api,
+                clEnqueueWriteBuffer(queue, buffer.raw(), CL_FALSE, 0, 1, source, 0, null(), null_mut())
+            )?;
             crate::framework::insist(|| cl!(api, clFinish(queue)))?;
         }
         Ok(Buffer { place: Place::device(buffer.raw() as usize), _owner: Box::new(buffer) })
     }
 
-    fn allocate_mapped(&self, size: usize) -> Result<Buffer> {
-        let (size, queue, access) = (size + ALIGNMENT, self.0.service()?, CL_MAP_READ | CL_MAP_WRITE);
+    /// Mappings nearly always start on a page, so `slack` for aligning one comes only on a second try.
+    fn allocate_mapped(&self, size: usize, slack: usize) -> Result<Buffer> {
+        let (size, queue, access) = (size + slack, self.0.service()?, CL_MAP_READ | CL_MAP_WRITE);
         let buffer = self.0.create_buffer(CL_MEM_ALLOC_HOST_PTR, size)?;
         // SAFETY: maps the whole of the new buffer.
         let address = unsafe {
-            cl_make!(self.0.api, clEnqueueMapBuffer(queue, buffer.raw(), CL_TRUE, access, 0, size, 0, null(), null_mut()))
+            cl_make!(
+                self.0.api,
+                clEnqueueMapBuffer(queue, buffer.raw(), CL_TRUE, access, 0, size, 0, null(), null_mut())
+            )
         }? as usize;
         self.0.pinned.write().insert(address, size);
         let mapping = Mapping { buffer, address, shared: self.0.clone() };
+        if slack == 0 && !address.is_multiple_of(ALIGNMENT) {
+            drop(mapping);
+            return self.allocate_mapped(size, ALIGNMENT);
+        }
         Ok(Buffer { place: Place::Host(address.next_multiple_of(ALIGNMENT)), _owner: Box::new(mapping) })
     }
 
@@ -144,13 +165,17 @@ impl Context for ClContext {
     fn allocate(&self, space: Space, size: usize) -> Result<Buffer> {
         match space {
             Space::Device => self.allocate_on_device(size),
-            Space::Pinned if self.device().traits.shares_host_memory => Pages::map(size).map(Pages::into_buffer),
-            Space::Pinned => self.allocate_mapped(size),
+            Space::Pinned if self.device().traits.shares_host_memory => {
+                Pages::map(size).map(Pages::into_buffer)
+            }
+            Space::Pinned => self.allocate_mapped(size, 0),
         }
     }
 
     fn reaches(&self, host: usize, size: usize) -> bool {
-        let is_mapped = || self.0.pinned.read().range(..=host).next_back().is_some_and(|(at, held)| host + size <= at + held);
+        let is_mapped = || {
+            self.0.pinned.read().range(..=host).next_back().is_some_and(|(at, held)| host + size <= at + held)
+        };
         self.device().traits.shares_host_memory || is_mapped()
     }
 
@@ -163,19 +188,26 @@ impl Context for ClContext {
         let (api, queue) = (self.0.api, raw as cl_command_queue);
         // SAFETY: the caller vouches for the queue; each value asked for has 64 bits.
         unsafe {
-            let info = |name| -> Result<usize> { cl_info!(info_value, api, clGetCommandQueueInfo(queue, name)) };
-            let is_ours = info(CL_QUEUE_CONTEXT)? == self.raw() && info(CL_QUEUE_DEVICE)? == self.device().raw;
+            let info =
+                |name| -> Result<usize> { cl_info!(info_value, api, clGetCommandQueueInfo(queue, name)) };
+            let is_ours =
+                info(CL_QUEUE_CONTEXT)? == self.raw() && info(CL_QUEUE_DEVICE)? == self.device().raw;
             ensure!(is_ours, WrongBackend, "queue {raw:#x} belongs to another OpenCL context or device");
             let is_in_order = info(CL_QUEUE_PROPERTIES)? as u64 & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE == 0;
             ensure!(is_in_order, Unsupported, "queue {raw:#x} runs out of order");
             cl!(api, clRetainCommandQueue(queue))?;
-            Ok(Box::new(ClQueue::new(self.0.clone(), Object::new(queue, api.clReleaseCommandQueue), Pace::Background)))
+            Ok(Box::new(ClQueue::new(
+                self.0.clone(),
+                Object::new(queue, api.clReleaseCommandQueue),
+                Pace::Background,
+            )))
         }
     }
 
     unsafe fn check_buffer(&self, raw: usize, size: usize) -> Result {
         // SAFETY: the caller vouches for the buffer.
-        let (context, held) = unsafe { (self.buffer_info(raw, CL_MEM_CONTEXT)?, self.buffer_info(raw, CL_MEM_SIZE)?) };
+        let (context, held) =
+            unsafe { (self.buffer_info(raw, CL_MEM_CONTEXT)?, self.buffer_info(raw, CL_MEM_SIZE)?) };
         ensure!(context == self.raw(), WrongBackend, "cl_mem {raw:#x} belongs to another OpenCL context");
         ensure!(size <= held, OutOfRange, "cl_mem {raw:#x} has {held} bytes, not {size}");
         Ok(())
@@ -195,16 +227,26 @@ impl Context for ClContext {
                 (buffer, offset) = (parent, offset + self.buffer_info(buffer, CL_MEM_OFFSET)?);
             }
             let alignment = self.0.sub_buffer_alignment;
-            ensure!(offset.is_multiple_of(alignment), Unsupported, "offset {offset} is no multiple of the {alignment} bytes that {} needs", self.device());
+            ensure!(
+                offset.is_multiple_of(alignment),
+                Unsupported,
+                "offset {offset} is no multiple of the {alignment} bytes that {} needs",
+                self.device()
+            );
             let region = cl_buffer_region { origin: offset, size };
             let kind = CL_BUFFER_CREATE_TYPE_REGION;
-            let window = cl_make!(self.0.api, clCreateSubBuffer(buffer as cl_mem, 0, kind, (&raw const region).cast()))?;
+            let window = cl_make!(
+                self.0.api,
+                clCreateSubBuffer(buffer as cl_mem, 0, kind, (&raw const region).cast())
+            )?;
             Ok((window as usize, Some(Box::new(Object::new(window, self.0.api.clReleaseMemObject)))))
         }
     }
 
     fn import_buffer(&self, exported: OwnedFd, size: usize) -> Result<Buffer> {
-        let Some(importer) = &self.0.importer else { return crate::framework::unsupported("import of memory") };
+        let Some(importer) = &self.0.importer else {
+            return crate::framework::unsupported("import of memory");
+        };
         importer.import(&self.0, exported, size)
     }
 

@@ -11,7 +11,14 @@ use std::ffi::{CStr, c_void};
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::ptr::{null, null_mut};
 
-type Handover = unsafe extern "C" fn(cl_command_queue, cl_uint, *const cl_mem, cl_uint, *const cl_event, *mut cl_event) -> cl_int;
+type Handover = unsafe extern "C" fn(
+    cl_command_queue,
+    cl_uint,
+    *const cl_mem,
+    cl_uint,
+    *const cl_event,
+    *mut cl_event,
+) -> cl_int;
 
 #[allow(non_snake_case)]
 pub struct Importer {
@@ -49,7 +56,10 @@ impl Importer {
         // SAFETY: the properties are terminated, and the new reference is ours.
         let buffer = unsafe {
             let (context, properties) = (shared.context.raw(), properties.as_ptr());
-            let raw = cl_make!(self, clCreateBufferWithProperties(context, properties, CL_MEM_READ_WRITE, size, null_mut()))?;
+            let raw = cl_make!(
+                self,
+                clCreateBufferWithProperties(context, properties, CL_MEM_READ_WRITE, size, null_mut())
+            )?;
             Object::new(raw, shared.api.clReleaseMemObject)
         };
         // A successful import hands the descriptor to the driver.

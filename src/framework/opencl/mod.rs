@@ -2,10 +2,11 @@
 
 mod api;
 mod context;
+mod flush;
 mod import;
 mod program;
 mod queue;
-mod signals;
+mod side_effects;
 
 use super::catalog::Driver;
 use super::library::{Library, Loaded};
@@ -14,7 +15,7 @@ use crate::error::Result;
 use api::{Api, cl_info, cl_make};
 use once_cell::sync::OnceCell;
 use opencl_sys::*;
-use signals::preserving_handlers;
+use side_effects::{preserving_driver_list, preserving_handlers};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -30,7 +31,7 @@ struct System {
 
 fn system() -> Result<&'static System> {
     static SYSTEM: Loaded<System> = Loaded::new("OpenCL");
-    SYSTEM.get(|| preserving_handlers(load))
+    SYSTEM.get(|| preserving_handlers(|| preserving_driver_list(load)))
 }
 
 fn load() -> Result<System> {
@@ -42,13 +43,18 @@ fn load() -> Result<System> {
     let mut devices = Vec::new();
     for (number, platform) in (0..).zip(&platforms) {
         // SAFETY: likewise, and the loader listed the platform.
-        let list = |capacity, list, count| unsafe { (api.clGetDeviceIDs)(*platform as _, CL_DEVICE_TYPE_ALL, capacity, list, count) };
+        let list = |capacity, list, count| unsafe {
+            (api.clGetDeviceIDs)(*platform as _, CL_DEVICE_TYPE_ALL, capacity, list, count)
+        };
         for (ordinal, raw) in (0..).zip(ids(list)) {
             // One broken driver must not hide the devices of the others.
             devices.extend(describe(&api, (number, *platform), (ordinal, raw), devices.len()).ok());
         }
     }
     ensure!(!devices.is_empty(), Unavailable, "none of the {} platforms has a device", platforms.len());
+    if devices.iter().any(|device| device.platform_name == "Oclgrind") {
+        api::take_turns();
+    }
     crate::process::at_exit(api::note_exit);
     Ok(System { library, api, platforms, contexts: vec![OnceCell::new(); devices.len()], devices })
 }
@@ -63,12 +69,20 @@ fn ids(list: impl Fn(cl_uint, *mut *mut std::ffi::c_void, *mut cl_uint) -> cl_in
     if list(count, ids.as_mut_ptr().cast(), null_mut()) == CL_SUCCESS { ids } else { Vec::new() }
 }
 
-fn describe(api: &Api, (number, platform): (u32, usize), (ordinal, raw): (u32, usize), index: usize) -> Result<Device> {
+fn describe(
+    api: &Api,
+    (number, platform): (u32, usize),
+    (ordinal, raw): (u32, usize),
+    index: usize,
+) -> Result<Device> {
     let device = raw as cl_device_id;
     // SAFETY: the driver listed both ids, and each value has the type that the specification gives it.
     unsafe {
-        let bytes = |name| cl_info!(info_value, api, clGetDeviceInfo(device, name)).map(|bytes: cl_ulong| bytes as usize);
-        let number_of = |name| -> Result<cl_uint> { cl_info!(info_value, api, clGetDeviceInfo(device, name)) };
+        let bytes = |name| {
+            cl_info!(info_value, api, clGetDeviceInfo(device, name)).map(|bytes: cl_ulong| bytes as usize)
+        };
+        let number_of =
+            |name| -> Result<cl_uint> { cl_info!(info_value, api, clGetDeviceInfo(device, name)) };
         let type_bits: cl_device_type = cl_info!(info_value, api, clGetDeviceInfo(device, CL_DEVICE_TYPE))?;
         // A simulator claims every type, and should not be picked as a GPU.
         let kinds = [
@@ -91,11 +105,16 @@ fn describe(api: &Api, (number, platform): (u32, usize), (ordinal, raw): (u32, u
             raw,
             name: cl_info!(info_text, api, clGetDeviceInfo(device, CL_DEVICE_NAME))?,
             platform_name: cl_info!(info_text, api, clGetPlatformInfo(platform as _, CL_PLATFORM_NAME))?,
-            uuid: can_import.then(|| cl_info!(info_value, api, clGetDeviceInfo(device, CL_DEVICE_UUID_KHR)).ok()).flatten(),
+            uuid: can_import
+                .then(|| cl_info!(info_value, api, clGetDeviceInfo(device, CL_DEVICE_UUID_KHR)).ok())
+                .flatten(),
             traits: Traits {
                 is_divisible: false,
-pins_in_place: false,
-                shares_host_memory: number_of(CL_DEVICE_HOST_UNIFIED_MEMORY).is_ok_and(|unified| unified != CL_FALSE),
+                worthwhile_copy: 512 << 10,
+                copies_lists: false,
+                pins_in_place: false,
+                shares_host_memory: number_of(CL_DEVICE_HOST_UNIFIED_MEMORY)
+                    .is_ok_and(|unified| unified != CL_FALSE),
             },
         })
     }
@@ -108,17 +127,26 @@ impl Driver for OpenCl {
 
     fn start(&self, device: &Device) -> Result<usize> {
         let system = system()?;
-        let properties = [CL_CONTEXT_PLATFORM as cl_context_properties, system.platforms[device.platform as usize] as _, 0];
+        let properties = [
+            CL_CONTEXT_PLATFORM as cl_context_properties,
+            system.platforms[device.platform as usize] as _,
+            0,
+        ];
         let id = device.raw as cl_device_id;
         // SAFETY: the properties are terminated, and name the device's own platform.
-        let create = || unsafe { cl_make!(system.api, clCreateContext(properties.as_ptr(), 1, &id, None, null_mut())) };
-        system.contexts[device.index].get_or_try_init(|| preserving_handlers(create).map(|raw| raw as usize)).copied()
+        let create = || unsafe {
+            cl_make!(system.api, clCreateContext(properties.as_ptr(), 1, &id, None, null_mut()))
+        };
+        system.contexts[device.index]
+            .get_or_try_init(|| preserving_handlers(create).map(|raw| raw as usize))
+            .copied()
     }
 
     unsafe fn devices_of(&self, context: usize) -> Result<Vec<&'static Device>> {
         let system = system()?;
         // SAFETY: the caller vouches for the context; the value is a list of ids.
-        let ids: Vec<usize> = unsafe { cl_info!(info_list, system.api, clGetContextInfo(context as _, CL_CONTEXT_DEVICES)) }?;
+        let ids: Vec<usize> =
+            unsafe { cl_info!(info_list, system.api, clGetContextInfo(context as _, CL_CONTEXT_DEVICES)) }?;
         Ok(ids.iter().filter_map(|id| system.devices.iter().find(|device| device.raw == *id)).collect())
     }
 

@@ -3,7 +3,7 @@
 use super::api::{self, Object, check, cl, cl_info, cl_make};
 use super::context::Shared;
 use super::queue::ClQueue;
-use super::signals::preserving_handlers;
+use super::side_effects::preserving_handlers;
 use crate::error::{Result, Status};
 use crate::framework::program::clean_source;
 use crate::framework::{Arg, Function, Grid, Limits, Parameter, Program, Queue, Signature, concrete};
@@ -25,9 +25,12 @@ pub fn build(shared: Arc<Shared>, code: &[u8], options: &str) -> Result<Arc<dyn 
     let options = CString::new(format!("-cl-kernel-arg-info {}", options.trim())).unwrap_or_default();
     // SAFETY: the strings are terminated, the device is the context's, and the new reference is ours.
     unsafe {
-        let raw = cl_make!(api, clCreateProgramWithSource(shared.context.raw(), 1, &mut source.as_ptr(), null()))?;
+        let raw =
+            cl_make!(api, clCreateProgramWithSource(shared.context.raw(), 1, &mut source.as_ptr(), null()))?;
         let program = Object::new(raw, api.clReleaseProgram);
-        let built = preserving_handlers(|| cl!(api, clBuildProgram(raw, 1, &device, options.as_ptr(), None, null_mut())));
+        let built = preserving_handlers(|| {
+            cl!(api, clBuildProgram(raw, 1, &device, options.as_ptr(), None, null_mut()))
+        });
         // The compiler has just registered its own exit handlers, and ours must run before them.
         static AFTER_COMPILER: std::sync::Once = std::sync::Once::new();
         AFTER_COMPILER.call_once(|| crate::process::at_exit(api::note_exit));
@@ -54,7 +57,9 @@ fn size_of_type(name: &str) -> Option<usize> {
     };
     match &name[scalar.len()..] {
         "" => Some(size),
-        lanes @ ("2" | "3" | "4" | "8" | "16") => Some(size * lanes.parse::<usize>().ok()?.next_power_of_two()),
+        lanes @ ("2" | "3" | "4" | "8" | "16") => {
+            Some(size * lanes.parse::<usize>().ok()?.next_power_of_two())
+        }
         _ => None,
     }
 }
@@ -64,7 +69,11 @@ impl ClProgram {
         let (api, kernel) = (self.shared.api, kernel.raw());
         // SAFETY: the kernel is alive and has this argument; the values have these types.
         let (space, name): (cl_kernel_arg_address_qualifier, _) = unsafe {
-            let space = cl_info!(info_value, api, clGetKernelArgInfo(kernel, index, CL_KERNEL_ARG_ADDRESS_QUALIFIER))?;
+            let space = cl_info!(
+                info_value,
+                api,
+                clGetKernelArgInfo(kernel, index, CL_KERNEL_ARG_ADDRESS_QUALIFIER)
+            )?;
             (space, cl_info!(info_text, api, clGetKernelArgInfo(kernel, index, CL_KERNEL_ARG_TYPE_NAME))?)
         };
         Ok(match space {
@@ -81,19 +90,35 @@ impl ClProgram {
         // SAFETY: kernel and device are alive, and each value has the type that the specification gives it.
         unsafe {
             let count: cl_uint = cl_info!(info_value, api, clGetKernelInfo(raw, CL_KERNEL_NUM_ARGS))?;
-            let extents: Vec<usize> = cl_info!(info_list, api, clGetDeviceInfo(device, CL_DEVICE_MAX_WORK_ITEM_SIZES))?;
-            let local_bytes: cl_ulong = cl_info!(info_value, api, clGetDeviceInfo(device, CL_DEVICE_LOCAL_MEM_SIZE))?;
-            let taken: cl_ulong = cl_info!(info_value, api, clGetKernelWorkGroupInfo(raw, device, CL_KERNEL_LOCAL_MEM_SIZE))?;
-            let required = cl_info!(info_value, api, clGetKernelWorkGroupInfo(raw, device, CL_KERNEL_COMPILE_WORK_GROUP_SIZE))?;
+            let extents: Vec<usize> =
+                cl_info!(info_list, api, clGetDeviceInfo(device, CL_DEVICE_MAX_WORK_ITEM_SIZES))?;
+            let local_bytes: cl_ulong =
+                cl_info!(info_value, api, clGetDeviceInfo(device, CL_DEVICE_LOCAL_MEM_SIZE))?;
+            let taken: cl_ulong =
+                cl_info!(info_value, api, clGetKernelWorkGroupInfo(raw, device, CL_KERNEL_LOCAL_MEM_SIZE))?;
+            let required = cl_info!(
+                info_value,
+                api,
+                clGetKernelWorkGroupInfo(raw, device, CL_KERNEL_COMPILE_WORK_GROUP_SIZE)
+            )?;
             let limits = Limits {
-                group_items: cl_info!(info_value, api, clGetKernelWorkGroupInfo(raw, device, CL_KERNEL_WORK_GROUP_SIZE))?,
+                group_items: cl_info!(
+                    info_value,
+                    api,
+                    clGetKernelWorkGroupInfo(raw, device, CL_KERNEL_WORK_GROUP_SIZE)
+                )?,
                 group_extent: std::array::from_fn(|axis| extents.get(axis).copied().unwrap_or(1)),
                 groups: [u32::MAX as usize; 3],
                 local_bytes: local_bytes.saturating_sub(taken) as usize,
                 required_group: Some(required).filter(|group: &[usize; 3]| group[0] != 0),
             };
             let parameters = (0..count).map(|index| self.parameter(kernel, index)).collect::<Result<_>>()?;
-            Ok(Signature { parameters: Some(parameters), local_is_parameter: true, chooses_group: true, limits })
+            Ok(Signature {
+                parameters: Some(parameters),
+                local_is_parameter: true,
+                chooses_group: true,
+                limits,
+            })
         }
     }
 }
@@ -102,12 +127,17 @@ impl Program for ClProgram {
     fn function(self: Arc<Self>, name: &CStr) -> Result<Arc<dyn Function>> {
         let (api, mut code) = (self.shared.api, 0);
         // SAFETY: the program is alive and built, and the name is terminated.
-        let raw = unsafe { (api.clCreateKernel)(self.program.raw(), name.as_ptr(), &mut code) };
+        let raw =
+            api::in_turn(|| unsafe { (api.clCreateKernel)(self.program.raw(), name.as_ptr(), &mut code) });
         ensure!(code != CL_INVALID_KERNEL_NAME, InvalidArgument, "the program has no kernel named {name:?}");
         check(code, "clCreateKernel")?;
         // SAFETY: the new reference is ours.
         let kernel = unsafe { Object::new(raw, api.clReleaseKernel) };
-        Ok(Arc::new(ClFunction { signature: self.signature(&kernel)?, kernel: Mutex::new(kernel), program: self }))
+        Ok(Arc::new(ClFunction {
+            signature: self.signature(&kernel)?,
+            kernel: Mutex::new(kernel),
+            program: self,
+        }))
     }
 }
 
@@ -138,7 +168,22 @@ impl Function for ClFunction {
         let (rank, global) = (grid.rank as cl_uint, grid.global.as_ptr());
         let local = grid.local.as_ref().map_or(null(), |local| local.as_ptr());
         // SAFETY: the caller vouches for the kernel and its memory.
-        unsafe { cl!(api, clEnqueueNDRangeKernel(queue.handle(), kernel.raw(), rank, null(), global, local, 0, null(), null_mut())) }?;
+        unsafe {
+            cl!(
+                api,
+                clEnqueueNDRangeKernel(
+                    queue.handle(),
+                    kernel.raw(),
+                    rank,
+                    null(),
+                    global,
+                    local,
+                    0,
+                    null(),
+                    null_mut()
+                )
+            )
+        }?;
         drop(kernel);
         queue.submit();
         Ok(())

@@ -1,7 +1,8 @@
 //! OpenCL command queues and events.
 
-use super::api::{Api, Object, check, cl, cl_info};
+use super::api::{Api, Object, check, cl, cl_info, in_turn};
 use super::context::Shared;
+use super::flush::Flushable;
 use crate::error::Result;
 use crate::framework::{Fence, Layout, Pace, Place, Queue, concrete, unsupported};
 use once_cell::sync::OnceCell;
@@ -11,12 +12,21 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 pub struct ClQueue {
-    queue: Object,
+    queue: Arc<Flushable>,
     pace: Pace,
     /// Profiling slows every command down, so timed events go to a queue of their own.
-    timing: OnceCell<Object>,
+    timing: OnceCell<Timing>,
     shared: Arc<Shared>,
 }
+
+struct Timing {
+    queue: Object,
+    /// NVIDIA's driver gives a marker no time of its own, so a few bytes are filled here instead.
+    target: Object,
+}
+
+/// NVIDIA's fill never ends from 4 GiB on.
+const LONGEST_FILL: usize = 1 << 30;
 
 /// One side of a rectangular copy, as OpenCL wants it.
 struct Rectangle {
@@ -43,20 +53,19 @@ impl Rectangle {
 
 impl ClQueue {
     pub fn new(shared: Arc<Shared>, queue: Object, pace: Pace) -> Self {
-        Self { queue, pace, timing: OnceCell::new(), shared }
+        Self { queue: Arc::new(Flushable::new(queue)), pace, timing: OnceCell::new(), shared }
     }
 
     #[inline]
     pub fn handle(&self) -> cl_command_queue {
-        self.queue.raw()
+        self.queue.object.raw()
     }
 
-    /// Follows each command. The command stands even if this fails, and the next wait flushes again.
+    /// Follows each command.
     #[inline]
     pub fn submit(&self) {
         if self.pace == Pace::Background {
-            // SAFETY: the queue is alive.
-            unsafe { (self.shared.api.clFlush)(self.handle()) };
+            self.queue.flush_soon(&self.shared);
         }
     }
 
@@ -68,13 +77,52 @@ impl ClQueue {
         unsafe {
             match (dst, src) {
                 (Place::Device { buffer, offset }, Place::Host(host)) => {
-                    cl!(api, clEnqueueWriteBuffer(queue, buffer as _, blocking, offset, size, host as _, 0, null(), null_mut()))
+                    cl!(
+                        api,
+                        clEnqueueWriteBuffer(
+                            queue,
+                            buffer as _,
+                            blocking,
+                            offset,
+                            size,
+                            host as _,
+                            0,
+                            null(),
+                            null_mut()
+                        )
+                    )
                 }
                 (Place::Host(host), Place::Device { buffer, offset }) => {
-                    cl!(api, clEnqueueReadBuffer(queue, buffer as _, blocking, offset, size, host as _, 0, null(), null_mut()))
+                    cl!(
+                        api,
+                        clEnqueueReadBuffer(
+                            queue,
+                            buffer as _,
+                            blocking,
+                            offset,
+                            size,
+                            host as _,
+                            0,
+                            null(),
+                            null_mut()
+                        )
+                    )
                 }
                 (Place::Device { buffer: to, offset: at }, Place::Device { buffer: from, offset }) => {
-                    cl!(api, clEnqueueCopyBuffer(queue, from as _, to as _, offset, at, size, 0, null(), null_mut()))
+                    cl!(
+                        api,
+                        clEnqueueCopyBuffer(
+                            queue,
+                            from as _,
+                            to as _,
+                            offset,
+                            at,
+                            size,
+                            0,
+                            null(),
+                            null_mut()
+                        )
+                    )
                 }
                 (Place::Host(_), Place::Host(_)) => unsupported("copy within the host"),
             }
@@ -89,37 +137,88 @@ impl ClQueue {
         let (to_at, from_at) = (to.origin.as_ptr(), from.origin.as_ptr());
         let ([to_row, to_slice], [from_row, from_slice]) = (to.pitch, from.pitch);
         // SAFETY: the caller vouches for both boxes.
-        let code = unsafe {
+        let code = in_turn(|| unsafe {
             match (dst.place, src.place) {
                 (_, Place::Host(_)) => (api.clEnqueueWriteBufferRect)(
-                    queue, to.memory, CL_FALSE, to_at, from_at, extent, to_row, to_slice, from_row, from_slice,
-                    from.memory, 0, null(), null_mut(),
+                    queue,
+                    to.memory,
+                    CL_FALSE,
+                    to_at,
+                    from_at,
+                    extent,
+                    to_row,
+                    to_slice,
+                    from_row,
+                    from_slice,
+                    from.memory,
+                    0,
+                    null(),
+                    null_mut(),
                 ),
                 (Place::Host(_), _) => (api.clEnqueueReadBufferRect)(
-                    queue, from.memory, CL_FALSE, from_at, to_at, extent, from_row, from_slice, to_row, to_slice,
-                    to.memory, 0, null(), null_mut(),
+                    queue,
+                    from.memory,
+                    CL_FALSE,
+                    from_at,
+                    to_at,
+                    extent,
+                    from_row,
+                    from_slice,
+                    to_row,
+                    to_slice,
+                    to.memory,
+                    0,
+                    null(),
+                    null_mut(),
                 ),
                 _ => (api.clEnqueueCopyBufferRect)(
-                    queue, from.memory, to.memory, from_at, to_at, extent, from_row, from_slice, to_row, to_slice,
-                    0, null(), null_mut(),
+                    queue,
+                    from.memory,
+                    to.memory,
+                    from_at,
+                    to_at,
+                    extent,
+                    from_row,
+                    from_slice,
+                    to_row,
+                    to_slice,
+                    0,
+                    null(),
+                    null_mut(),
                 ),
             }
-        };
+        });
         // Drivers differ on a box whose last row ends with the buffer while its pitch would not.
         ensure!(code != CL_INVALID_VALUE, Unsupported, "the driver refused a rectangular copy");
         check(code, "clEnqueue*BufferRect")
     }
 
-    /// A marker, flushed so that other queues and the host can wait for it.
-    fn marker(&self, queue: cl_command_queue, after: Option<&ClFence>) -> Result<ClFence> {
-        let (api, mut event, after) = (self.shared.api, null_mut(), after.map(|fence| fence.event.raw()));
-        let (count, list) = after.as_ref().map_or((0, null()), |event| (1, &raw const *event));
-        // SAFETY: queue and event are alive and of one context, and the new reference is ours.
+    /// The event that `enqueue` gives, flushed so that other queues and the host can wait for it.
+    ///
+    /// # Safety
+    /// `enqueue` gives a new event of `queue`, which is alive.
+    unsafe fn fence(
+        &self,
+        queue: cl_command_queue,
+        enqueue: impl FnOnce(&mut cl_event) -> Result,
+    ) -> Result<ClFence> {
+        let (api, mut event) = (self.shared.api, null_mut());
+        enqueue(&mut event)?;
+        // SAFETY: the caller vouches for both.
         unsafe {
-            cl!(api, clEnqueueMarkerWithWaitList(queue, count, list, &mut event))?;
             let event = Object::new(event, api.clReleaseEvent);
             cl!(api, clFlush(queue))?;
             Ok(ClFence { api, event, context: self.shared.context.raw() as usize })
+        }
+    }
+
+    fn marker(&self) -> Result<ClFence> {
+        let queue = self.handle();
+        // SAFETY: the queue is alive.
+        unsafe {
+            self.fence(queue, |event| {
+                cl!(self.shared.api, clEnqueueMarkerWithWaitList(queue, 0, null(), event))
+            })
         }
     }
 }
@@ -159,17 +258,39 @@ impl Queue for ClQueue {
     }
 
     unsafe fn fill(&self, dst: Place, size: usize, pattern: &[u8]) -> Result {
-        let (width, bytes) = (pattern.len(), pattern.as_ptr().cast());
-        match dst {
-            Place::Device { buffer, offset } if width.is_power_of_two() && width <= 128 && offset.is_multiple_of(width) => {
-                // SAFETY: the caller vouches for the range, and the driver copies the pattern.
-                unsafe {
-                    cl!(self.shared.api, clEnqueueFillBuffer(self.handle(), buffer as _, bytes, width, offset, size, 0, null(), null_mut()))
-                }
-                .map(|()| self.submit())
-            }
-            _ => unsupported("fill with such a pattern"),
+        let is_aligned = |width: usize| matches!(dst, Place::Device { offset, .. } if (offset | size).is_multiple_of(width));
+        let (Place::Device { buffer, offset }, 1..=128) = (dst, pattern.len()) else {
+            return unsupported("such fill");
+        };
+        if !pattern.len().is_power_of_two() || !is_aligned(pattern.len()) {
+            return unsupported("fill with such a pattern");
         }
+        // Drivers store one pattern at a time, so a wider one is faster.
+        let wide: [u8; 16] = std::array::from_fn(|index| pattern[index & (pattern.len() - 1)]);
+        let pattern = if pattern.len() < wide.len() && is_aligned(wide.len()) { &wide } else { pattern };
+        let (api, queue, bytes) = (self.shared.api, self.handle(), pattern.as_ptr().cast());
+        for at in (0..size).step_by(LONGEST_FILL) {
+            let (offset, size) = (offset + at, LONGEST_FILL.min(size - at));
+            // SAFETY: the caller vouches for the range, and the driver copies the pattern.
+            unsafe {
+                cl!(
+                    api,
+                    clEnqueueFillBuffer(
+                        queue,
+                        buffer as _,
+                        bytes,
+                        pattern.len(),
+                        offset,
+                        size,
+                        0,
+                        null(),
+                        null_mut()
+                    )
+                )
+            }?;
+        }
+        self.submit();
+        Ok(())
     }
 
     unsafe fn hold_import(&self, buffer: Place, hold: bool) -> Result {
@@ -179,12 +300,25 @@ impl Queue for ClQueue {
     }
 
     fn record(&self) -> Result<Arc<dyn Fence>> {
-        Ok(Arc::new(self.marker(self.handle(), None)?))
+        Ok(Arc::new(self.marker()?))
     }
 
     fn record_timed(&self) -> Result<Arc<dyn Fence>> {
-        let timing = self.timing.get_or_try_init(|| self.shared.create_queue(CL_QUEUE_PROFILING_ENABLE))?;
-        let timed: Arc<dyn Fence> = Arc::new(self.marker(timing.raw(), Some(&self.marker(self.handle(), None)?))?);
+        let open = || {
+            let queue = self.shared.create_queue(CL_QUEUE_PROFILING_ENABLE)?;
+            Ok(Timing { queue, target: self.shared.create_buffer(0, 4)? })
+        };
+        let (Timing { queue, target }, after) = (self.timing.get_or_try_init(open)?, self.marker()?);
+        let (queue, zero) = (queue.raw(), c"".as_ptr().cast());
+        // SAFETY: queue, buffer and event are alive and of one context, and the fill fits.
+        let timed: Arc<dyn Fence> = Arc::new(unsafe {
+            self.fence(queue, |event| {
+                cl!(
+                    self.shared.api,
+                    clEnqueueFillBuffer(queue, target.raw(), zero, 1, 0, 4, 1, &after.event.raw(), event)
+                )
+            })
+        }?);
         // Later work must not start before the time is taken.
         self.wait(&timed)?;
         Ok(timed)
@@ -192,9 +326,16 @@ impl Queue for ClQueue {
 
     fn wait(&self, fence: &Arc<dyn Fence>) -> Result<bool> {
         let fence = (&**fence as &dyn Any).downcast_ref::<ClFence>();
-        let Some(fence) = fence.filter(|fence| fence.context == self.shared.context.raw() as usize) else { return Ok(false) };
+        let Some(fence) = fence.filter(|fence| fence.context == self.shared.context.raw() as usize) else {
+            return Ok(false);
+        };
         // SAFETY: queue and event are alive, and of one context.
-        unsafe { cl!(self.shared.api, clEnqueueBarrierWithWaitList(self.handle(), 1, &fence.event.raw(), null_mut())) }?;
+        unsafe {
+            cl!(
+                self.shared.api,
+                clEnqueueBarrierWithWaitList(self.handle(), 1, &fence.event.raw(), null_mut())
+            )
+        }?;
         Ok(true)
     }
 
@@ -213,15 +354,26 @@ struct ClFence {
 impl ClFence {
     fn nanoseconds(&self) -> Result<cl_ulong> {
         // SAFETY: the event is alive, and the value has this type.
-        unsafe { cl_info!(info_value, self.api, clGetEventProfilingInfo(self.event.raw(), CL_PROFILING_COMMAND_END)) }
+        unsafe {
+            cl_info!(
+                info_value,
+                self.api,
+                clGetEventProfilingInfo(self.event.raw(), CL_PROFILING_COMMAND_END)
+            )
+        }
     }
 }
 
 impl Fence for ClFence {
     fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is alive, and the value has this type.
-        let status: cl_int =
-            unsafe { cl_info!(info_value, self.api, clGetEventInfo(self.event.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS)) }?;
+        let status: cl_int = unsafe {
+            cl_info!(
+                info_value,
+                self.api,
+                clGetEventInfo(self.event.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS)
+            )
+        }?;
         check(status.min(CL_SUCCESS), "a queued command")?;
         // A status alone is no synchronization point: it promises nothing about memory.
         if status == CL_COMPLETE { self.wait().map(|()| true) } else { Ok(false) }
@@ -233,6 +385,7 @@ impl Fence for ClFence {
     }
 
     fn seconds_since(&self, start: &dyn Fence) -> Result<f64> {
-        Ok(self.nanoseconds()?.wrapping_sub(concrete::<Self>(start).nanoseconds()?).cast_signed() as f64 / 1e9)
+        Ok(self.nanoseconds()?.wrapping_sub(concrete::<Self>(start).nanoseconds()?).cast_signed() as f64
+            / 1e9)
     }
 }
