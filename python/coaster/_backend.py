@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from . import _core
 from ._constants import DeviceType, Framework
+from ._errors import wrong_type
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ class Device:
 
 def _device(fields: "_core._Device") -> Device:
     return Device(fields[0], Framework(fields[1]), DeviceType(fields[2]), *fields[3:])
+
+
+def _id_of(device: Device) -> int:
+    if not isinstance(device, Device):
+        raise wrong_type("a Device from coaster.devices()", device)
+    return device._id
 
 
 def devices(framework: Framework | str = Framework.AUTO) -> list[Device]:
@@ -65,7 +72,7 @@ class Backend:
             Framework.of(framework),
             DeviceType.of(device_type),
             array("I", platforms).tobytes(),
-            array("Q", [device._id for device in devices]).tobytes(),
+            array("Q", map(_id_of, devices)).tobytes(),
             memory_limit,
         )
 
@@ -125,7 +132,7 @@ def get_backend(which: BackendLike = Framework.AUTO) -> Backend:
     """The shared backend of a device, or of a framework's best device. Its pools last between calls."""
     if isinstance(which, Backend):
         return which
-    if which in _shared:
-        return _shared[which]
+    if backend := _shared.get(which):
+        return backend
     backend = Backend(devices=[which]) if isinstance(which, Device) else get_backend(Backend(which).device)
     return _shared.setdefault(which, backend)

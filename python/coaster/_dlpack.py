@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from . import _core
 from ._backend import Backend, Device, devices, get_backend
 from ._constants import Access, Framework
-from ._stream import Stream, known_stream
+from ._stream import Stream, known_stream, stream_handle
 
 _VERSION = (1, 3)
 
@@ -49,22 +49,26 @@ def _numbered_devices(framework: Framework) -> dict[int, Device]:
     return {device.ordinal: device for device in listed}
 
 
-def device_of(backend: Backend) -> tuple[DLDeviceType, int]:
-    numbered = _numbered_devices(backend.framework).items()
-    return _DEVICE_TYPES[backend.framework], next(
-        n for n, device in numbered if device._id == backend.device._id
-    )
+@cache
+def name_of(device: Device) -> tuple[DLDeviceType, int]:
+    numbered = _numbered_devices(device.framework).items()
+    return _DEVICE_TYPES[device.framework], next(n for n, listed in numbered if listed._id == device._id)
 
 
-def backend_for(dl_device: tuple[int, int], preferred: Backend | None) -> Backend:
-    """The backend that holds a DLPack device's memory: `preferred` if it can, else the shared one."""
-    device_type, number = dl_device
+@cache
+def _device_named(device_type: int, number: int) -> Device:
     framework = _FRAMEWORKS.get(device_type)
     if framework is None:
         raise BufferError(f"DLPack device type {int(device_type)} is not the CPU, CUDA or OpenCL")
     device = _numbered_devices(framework).get(0 if framework is Framework.NATIVE else number)
     if device is None:
         raise BufferError(f"there is no {framework} device {number}")
+    return device
+
+
+def backend_for(dl_device: tuple[int, int], preferred: Backend | None) -> Backend:
+    """The backend that holds a DLPack device's memory: `preferred` if it can, else the shared one."""
+    device = _device_named(*dl_device)
     return preferred if preferred and preferred.device == device else get_backend(device)
 
 
@@ -109,13 +113,13 @@ def export_capsule(
 
 def import_tensor(producer: Any, backend: Backend, stream: Stream | None) -> tuple[_core.Handle, bool]:
     """Takes the producer's memory, which is on `backend`, in place. Also says whether it is read-only."""
-    queue: _core.Handle | None = _core.BLOCKING
+    queue = stream_handle(stream)
     options = {}
     if backend.framework is Framework.CUDA:
-        queue = backend._legacy_stream if stream is None else stream._handle
+        queue = backend._legacy_stream if stream is None else queue
         options["stream"] = (stream and stream.__cuda_stream__()[1]) or _LEGACY_STREAM
-    elif backend.framework is Framework.OPENCL and stream:
-        queue = stream._handle
+    elif backend.framework is Framework.NATIVE:
+        queue = _core.BLOCKING
     try:
         capsule = producer.__dlpack__(max_version=_VERSION, **options)
     except TypeError:

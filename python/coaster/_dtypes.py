@@ -31,14 +31,18 @@ class DType(Named):
     FLOAT8_E5M2 = 0x51
 
 
+# Calling an enum costs as much as a small transfer.
+DTYPES_BY_VALUE = {dtype.value: dtype for dtype in DType}
+
+
 def to_dtype(dtype: DType | DTypeLike) -> DType:
     if isinstance(dtype, DType) or (isinstance(dtype, str) and dtype.upper() in DType.__members__):
         return DType.of(dtype)
-    return _from_numpy(np.dtype(dtype))
+    return from_numpy(np.dtype(dtype))
 
 
 @cache
-def _from_numpy(dtype: np.dtype[Any]) -> DType:
+def from_numpy(dtype: np.dtype[Any]) -> DType:
     if not dtype.isnative:
         raise Error(Status.INVALID_ARGUMENT, f"{dtype} is not in this machine's byte order")
     return DType.of(dtype.name)

@@ -1,4 +1,4 @@
-"""The exception that every failure of the library raises."""
+"""The exceptions: one for every failure of the library, and one for arguments of the wrong type."""
 
 from enum import IntEnum
 
@@ -33,3 +33,9 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return f"{self.status.name}: {self.message}"
+
+
+def wrong_type(expected: str, given: object) -> TypeError:
+    # Other libraries have a Stream, a Tensor and a Device too, so the package is part of the name.
+    package, name = type(given).__module__.partition(".")[0], type(given).__name__
+    return TypeError(f"expected {expected}, not {name if package == 'builtins' else f'{package}.{name}'}")

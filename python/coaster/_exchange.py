@@ -5,12 +5,13 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _dlpack
+from . import _core, _dlpack
 from ._backend import BackendLike, get_backend
 from ._constants import Access, Framework
+from ._dtypes import from_numpy
 from ._errors import Error, Status
-from ._memory import HostData, as_array
-from ._stream import Stream
+from ._memory import HostData, as_array, write_dense_copy
+from ._stream import Stream, stream_handle
 from ._tensor import Tensor
 
 
@@ -19,16 +20,18 @@ def upload(data: HostData, backend: BackendLike = Framework.AUTO, stream: Stream
     array = as_array(data)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    tensor = Tensor(array.shape, array.dtype, backend)
-    with tensor.acquire(access=Access.DISCARD) as target:
-        target.write(array, stream=stream)
+    queue = stream_handle(stream)
+    tensor = Tensor._own(_core.tensor_new(from_numpy(array.dtype), array.shape), get_backend(backend), False)
+    loan = tensor._lend(Access.DISCARD)
+    if not _core.mem_write(loan, 0, array, queue):
+        write_dense_copy(loan, 0, array, queue)
     return tensor
 
 
 def download(source: _dlpack.SupportsDLPack, *, pinned: bool = False) -> NDArray[Any]:
     """Copies a tensor of Coaster, PyTorch, CuPy or JAX to a new NumPy array, as Tensor.numpy does."""
-    with from_dlpack(source) as tensor:
-        return tensor.numpy(pinned=pinned)
+    tensor = source if isinstance(source, Tensor) else from_dlpack(source)
+    return tensor.numpy(pinned=pinned)
 
 
 def from_dlpack(

@@ -8,7 +8,7 @@ import numpy as np
 from . import _core
 from ._backend import BackendLike, get_backend
 from ._constants import Access, Framework, Language
-from ._errors import Error, Status
+from ._errors import Error, Status, wrong_type
 from ._memory import HostData, Memory, Shape, to_shape, value_bytes
 from ._stream import Stream, stream_handle
 from ._tensor import Tensor
@@ -68,7 +68,7 @@ class Kernel:
     def from_function(cls, function: Any, backend: BackendLike = Framework.NATIVE) -> Self:
         """A kernel for the CPU's cores, from a co_native_fn as a ctypes function or an address."""
         if not isinstance(function, int | ctypes._CFuncPtr):  # type: ignore[attr-defined]
-            raise TypeError(f"expected a ctypes function or an address, not {type(function).__name__}")
+            raise wrong_type("a ctypes function or an address", function)
         address = ctypes.cast(function, ctypes.c_void_p).value or 0
         kernel = object.__new__(cls)
         kernel.backend = get_backend(backend)
@@ -112,4 +112,8 @@ def _lower(argument: Argument) -> tuple[_core.Handle | bytes | int | None, int]:
 
 
 def _with_access(data: Memory | Tensor, access: Access) -> tuple[_core.Handle | None, Access]:
-    return data._handle, data._access_or(access) if isinstance(data, Tensor) else access
+    if isinstance(data, Tensor):
+        return data._handle, data._access_or(access)
+    if not isinstance(data, Memory):
+        raise wrong_type("a coaster.Memory or Tensor (from_dlpack makes one of an array)", data)
+    return data._handle, access

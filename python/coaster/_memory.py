@@ -10,6 +10,8 @@ from . import _core
 from ._backend import Backend, BackendLike, get_backend
 from ._closable import Closable
 from ._constants import MEM_PINNED, MEM_READ_ONLY, MEM_UNINITIALIZED, Access, Framework
+from ._dtypes import DType, to_numpy
+from ._errors import wrong_type
 from ._stream import Stream, stream_handle
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ else:
 
 Shape: TypeAlias = int | Sequence[int]
 
+_NUMPY_TYPES = (np.ndarray, np.generic)
+
 
 def to_shape(shape: Shape) -> tuple[int, ...]:
     return tuple(shape) if isinstance(shape, Iterable) else (shape,)
@@ -28,7 +32,23 @@ def to_shape(shape: Shape) -> tuple[int, ...]:
 
 def as_array(data: HostData) -> NDArray[Any]:
     """An array over the same bytes."""
-    return np.asarray(data if isinstance(data, np.ndarray | np.generic) else memoryview(data))
+    if isinstance(data, _NUMPY_TYPES):
+        return np.asarray(data)
+    return np.asarray(_buffer_of(data, "a NumPy array or a buffer (from_dlpack takes other arrays)"))
+
+
+def _buffer_of(data: Any, expected: str) -> memoryview:
+    try:
+        return memoryview(data)
+    except TypeError:
+        raise wrong_type(expected, data) from None
+
+
+def write_dense_copy(
+    memory: _core.Handle | None, offset: int, data: HostData, stream: _core.Handle | None
+) -> None:
+    """For a layout that `_core.mem_write` has declined."""
+    _core.mem_write(memory, offset, np.ascontiguousarray(as_array(data)), stream)
 
 
 class Region(NamedTuple):
@@ -88,10 +108,10 @@ class Memory(Closable):
 
     def write(self, data: HostData, offset: int = 0, stream: Stream | None = None) -> None:
         """Copies any buffer or array in, in row-major order. `data` may be reused on return."""
-        # stream_handle is spelled out because a call is a large part of a small transfer.
-        queue = _core.BLOCKING if stream is None else stream._handle
+        # A needless call would be a large part of a small transfer.
+        queue = _core.BLOCKING if stream is None else stream_handle(stream)
         if not _core.mem_write(self._handle, offset, data, queue):
-            _core.mem_write(self._handle, offset, np.ascontiguousarray(as_array(data)), queue)
+            write_dense_copy(self._handle, offset, data, queue)
 
     def read_into(self, out: HostData, offset: int = 0) -> None:
         """Fills any writable buffer or array, in row-major order."""
@@ -109,10 +129,10 @@ class Memory(Closable):
 
     def copy_from(self, source: "Memory", stream: Stream | None = None) -> None:
         """Copies all of `source`, from any backend, to the start of this memory. Use views for parts."""
-        _core.copy(self._handle, 0, source._handle, 0, source.size, stream_handle(stream))
+        _core.copy(self._handle, 0, _handle_of(source), 0, source.size, stream_handle(stream))
 
     def copy_region_from(self, source: "Memory", region: Region, stream: Stream | None = None) -> None:
-        _core.copy_strided(self._handle, source._handle, region, stream_handle(stream))
+        _core.copy_strided(self._handle, _handle_of(source), region, stream_handle(stream))
 
     def fill(self, pattern: HostData, stream: Stream | None = None) -> None:
         """Repeats the bytes of `pattern`, such as `np.float32(1)`. Their count must divide the size."""
@@ -130,8 +150,10 @@ class Memory(Closable):
         """Native or pinned bytes in place, once earlier work is done. The result keeps them alive."""
         return _core.mem_buffer(self._handle)
 
-    def array(self, dtype: DTypeLike | None = None, shape: Shape | None = None) -> NDArray[Any]:
+    def array(self, dtype: DType | DTypeLike | None = None, shape: Shape | None = None) -> NDArray[Any]:
         """`buffer()` as a NumPy array: by default flat, and of uint8."""
+        if isinstance(dtype, DType):
+            dtype = to_numpy(dtype)
         array = np.frombuffer(self.buffer(), np.uint8 if dtype is None else dtype)
         return array if shape is None else array.reshape(shape)
 
@@ -146,12 +168,24 @@ class Memory(Closable):
 
 def value_bytes(value: HostData) -> bytes:
     """The bytes of a scalar or a struct, such as a fill's pattern or a kernel's argument."""
-    return value.tobytes() if isinstance(value, np.ndarray | np.generic) else memoryview(value).tobytes()
+    if not isinstance(value, _NUMPY_TYPES):
+        return _buffer_of(value, "a value with a size, such as np.int32(1) or np.float32(1)").tobytes()
+    if value.dtype.hasobject:
+        raise TypeError("an array of Python objects has no bytes that can be transferred")
+    return value.tobytes()
+
+
+def _handle_of(memory: Memory) -> _core.Handle | None:
+    if not isinstance(memory, Memory):
+        raise wrong_type("a coaster.Memory (Tensor.acquire and Memory.from_buffer give one)", memory)
+    return memory._handle
 
 
 def _descriptor(file: BinaryIO | int) -> int:
     if isinstance(file, int):
         return file
+    if not hasattr(file, "fileno"):
+        raise wrong_type("an open file or a descriptor", file)
     file.flush()
     return file.fileno()
 
@@ -169,4 +203,4 @@ def read_batch(segments: Iterable[tuple[Memory, int, HostData]]) -> None:
 def _with_handles(
     segments: Iterable[tuple[Memory, int, HostData]],
 ) -> list[tuple[_core.Handle | None, int, object]]:
-    return [(memory._handle, offset, data) for memory, offset, data in segments]
+    return [(_handle_of(memory), offset, data) for memory, offset, data in segments]

@@ -8,7 +8,7 @@ from . import _core
 from ._backend import BackendLike, get_backend
 from ._closable import Closable
 from ._constants import Framework
-from ._errors import Error, Status
+from ._errors import Error, Status, wrong_type
 
 
 class CudaStream(Protocol):
@@ -21,7 +21,7 @@ class Event:
     """The point that a stream's queue has reached when the event is made."""
 
     def __init__(self, stream: "Stream") -> None:
-        self._handle = _core.event_record(stream._handle)
+        self._handle = _core.event_record(stream_handle(stream))
 
     @property
     def done(self) -> bool:
@@ -32,6 +32,8 @@ class Event:
 
     def seconds_since(self, start: "Event") -> float:
         """Waits for both events."""
+        if not isinstance(start, Event):
+            raise wrong_type("a coaster.Event", start)
         return _core.event_elapsed(start._handle, self._handle)
 
 
@@ -82,4 +84,8 @@ def known_stream(address: int) -> _core.Handle | None:
 
 
 def stream_handle(stream: Stream | None) -> _core.Handle | None:
-    return _core.BLOCKING if stream is None else stream._handle
+    if stream is None:
+        return _core.BLOCKING
+    if not isinstance(stream, Stream):
+        raise wrong_type("a coaster.Stream (Stream.from_raw borrows another library's)", stream)
+    return stream._handle

@@ -11,8 +11,8 @@ from . import _core, _dlpack
 from ._backend import Backend, BackendLike, get_backend
 from ._closable import Closable
 from ._constants import Access, Framework
-from ._dtypes import DType, to_dtype, to_numpy
-from ._errors import Error, Status
+from ._dtypes import DTYPES_BY_VALUE, DType, to_dtype, to_numpy
+from ._errors import Error, Status, wrong_type
 from ._memory import Memory, Shape, to_shape
 from ._stream import Stream
 
@@ -26,11 +26,11 @@ class Loan(Memory):
     dtype: DType
     shape: tuple[int, ...]
 
-    def array(self, dtype: DTypeLike | None = None, shape: Shape | None = None) -> NDArray[Any]:
+    def array(self, dtype: DType | DTypeLike | None = None, shape: Shape | None = None) -> NDArray[Any]:
         """The bytes in place as a NumPy array, by default with the tensor's type and shape."""
         if dtype is not None:
             return super().array(dtype, shape)
-        return super().array(to_numpy(self.dtype), self.shape if shape is None else shape)
+        return super().array(self.dtype, self.shape if shape is None else shape)
 
 
 class Tensor(Closable):
@@ -46,7 +46,7 @@ class Tensor(Closable):
 
     def _set(self, handle: _core.Handle | None, backend: Backend, readonly: bool) -> None:
         dtype, self.shape, self.nbytes = _core.tensor_info(handle)
-        self.dtype = DType(dtype)
+        self.dtype = DTYPES_BY_VALUE[dtype]
         self.backend = backend
         self.readonly = readonly
         self._handle = handle
@@ -84,10 +84,18 @@ class Tensor(Closable):
             raise TypeError("a tensor of rank 0 has no first axis")
         return self.shape[0]
 
+    def _row(self, index: int) -> int:
+        if not hasattr(index, "__index__"):
+            raise wrong_type("an integer or a slice, for the first axis alone", index)
+        row, rows = operator.index(index), len(self)
+        if not -rows <= row < rows:
+            raise IndexError(f"index {row} is outside the first axis of shape {self.shape}")
+        return row % rows
+
     def __getitem__(self, index: int | slice) -> Self:
         """Part of the first axis. It shares this tensor's state, and moves only its own bytes."""
         if not isinstance(index, slice):
-            row = range(len(self))[operator.index(index)]
+            row = self._row(index)
             return self[row : row + 1].reshape(self.shape[1:])
         begin, end, step = index.indices(len(self))
         if step != 1:
@@ -104,6 +112,10 @@ class Tensor(Closable):
         )
         loan.dtype, loan.shape = self.dtype, self.shape
         return loan
+
+    def _lend(self, access: Access) -> _core.Handle:
+        """A loan on the tensor's backend for one call, without the cost of a Loan object."""
+        return _core.tensor_acquire(self._handle, self.backend._handle, access)
 
     def prefetch(self, backend: BackendLike | None = None) -> None:
         """Starts copying the tensor to `backend`."""
@@ -127,12 +139,10 @@ class Tensor(Closable):
             host = Memory(
                 self.nbytes, self.backend if pinned else Framework.NATIVE, pinned=pinned, zeroed=False
             )
-            with self.acquire(access=Access.READ) as source:
-                host.copy_from(source)
+            _core.copy(host._handle, 0, self._lend(Access.READ), 0, self.nbytes, _core.BLOCKING)
             return host.array(dtype, self.shape)
         array = np.empty(self.shape, dtype)
-        with self.acquire(access=Access.READ) as source:
-            source.read_into(array)
+        _core.mem_read(self._lend(Access.READ), 0, array)
         return array
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -141,7 +151,7 @@ class Tensor(Closable):
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack_device__(self) -> tuple[_dlpack.DLDeviceType, int]:
-        return _dlpack.device_of(self.backend)
+        return _dlpack.name_of(self.backend.device)
 
     def __dlpack__(
         self,
@@ -153,7 +163,7 @@ class Tensor(Closable):
     ) -> Any:
         """Lends the tensor on its backend until the consumer drops it, by the rules of the array API."""
         backend = self.backend if dl_device is None else _dlpack.backend_for(dl_device, self.backend)
-        if dl_device is not None and _dlpack.device_of(backend) != tuple(dl_device):
+        if dl_device is not None and _dlpack.name_of(backend.device) != tuple(dl_device):
             raise BufferError(f"a tensor cannot be exported on DLPack device {dl_device}")
         if backend is not self.backend and copy is False:
             raise BufferError(f"the tensor is on {self.backend!r}, so DLPack device {dl_device} needs a copy")

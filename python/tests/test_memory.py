@@ -203,3 +203,27 @@ def test_a_stream_is_borrowed_by_address(device):
     memory.fill(b"x", borrowed)
     assert memory.read() == b"xxxx"
     borrowed.close()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "says"),
+    [
+        (lambda memory: memory.write(b"x", stream=5), "Stream.from_raw.*not int"),
+        (lambda memory: memory.copy_from(coaster.Tensor(1)), "Tensor.acquire.*not coaster.Tensor"),
+        (lambda memory: memory.copy_from(noise(4)), "from_buffer.*not numpy.ndarray"),
+        (lambda memory: memory.fill(0), "np.int32.*not int"),
+        (lambda memory: memory.fill(np.array([None])), "Python objects"),
+        (lambda memory: memory.load("weights.bin"), "open file.*not str"),
+        (lambda _: coaster.upload([1, 2]), "NumPy array.*not list"),
+        (lambda _: coaster.from_dlpack(noise(4), stream=5), "coaster.Stream"),
+        (lambda _: coaster.Backend(devices=[0]), "coaster.devices"),
+        (lambda _: coaster.Tensor((2, 2))[0, 1], "first axis.*not tuple"),
+    ],
+)
+def test_a_wrong_type_is_named_with_its_remedy(native, mistake, says):
+    with pytest.raises(TypeError, match=says):
+        mistake(coaster.Memory(16, native))
+
+
+def test_an_array_takes_coasters_own_types(native):
+    assert coaster.Memory(8, native).array(coaster.DType.INT16).tolist() == [0] * 4
