@@ -189,7 +189,8 @@ public:
   static Stream from_raw(co_backend backend, void *raw) {
     return Stream(detail::result_of<co_stream>(co_stream_from_raw, backend, raw));
   }
-  void *as_raw() const { return detail::result_of<void *>(co_stream_as_raw, get()); }
+  void *as_raw() const & { return detail::result_of<void *>(co_stream_as_raw, get()); }
+  void *as_raw() const && = delete;
   Event record() const { return Event(detail::result_of<co_event>(co_event_record, get())); }
   void synchronize() const { check(co_stream_synchronize(get())); }
 };
@@ -243,15 +244,19 @@ public:
   }
 
   // A const T asks for CO_READ, any other T for CO_READ_WRITE.
-  template <class T> T *as_native(co_access access = access_for<T>) const {
+  template <class T> T *as_native(co_access access = access_for<T>) const & {
     return static_cast<T *>(detail::result_of<void *>(co_mem_as_native, get(), access));
   }
-  template <class T> T *as_cuda(co_stream stream = blocking, co_access access = access_for<T>) const {
+  template <class T> T *as_cuda(co_stream stream = blocking, co_access access = access_for<T>) const & {
     return static_cast<T *>(detail::result_of<void *>(co_mem_as_cuda, get(), access, stream));
   }
-  void *as_opencl(co_stream stream = blocking, co_access access = CO_READ_WRITE) const {
+  void *as_opencl(co_stream stream = blocking, co_access access = CO_READ_WRITE) const & {
     return detail::result_of<void *>(co_mem_as_opencl, get(), access, stream);
   }
+  // A pointer, and the ordering of its use, end with the handle: give a view or a loan a name first.
+  template <class T> T *as_native(co_access = {}) const && = delete;
+  template <class T> T *as_cuda(co_stream = {}, co_access = {}) const && = delete;
+  void *as_opencl(co_stream = {}, co_access = {}) const && = delete;
 
   template <class T> static constexpr co_access access_for = std::is_const_v<T> ? CO_READ : CO_READ_WRITE;
 };
@@ -328,9 +333,12 @@ public:
       : Owner(detail::result_of<co_kernel>(co_kernel_from_function, backend, function)) {}
 };
 
-// Grid(n), Grid(width, height) or Grid(width, height, depth), in work items.
+// Grid(n), Grid(width, height) or Grid(width, height, depth), in work items. Any 0 makes it empty, whereas
+// in a co_grid a 0 on a later axis means unused.
 struct Grid : co_grid {
-  Grid(size_t x, size_t y = 0, size_t z = 0) : co_grid{{x, y, z}, {}, {}} {}
+  Grid(size_t x) : co_grid{{x, 0, 0}, {}, {}} {}
+  Grid(size_t x, size_t y) : co_grid{{y ? x : 0, y, 0}, {}, {}} {}
+  Grid(size_t x, size_t y, size_t z) : co_grid{{y && z ? x : 0, y, z}, {}, {}} {}
   Grid with_local(size_t x, size_t y = 0, size_t z = 0) const {
     Grid grid = *this;
     grid.local[0] = x;

@@ -28,6 +28,13 @@ static_assert(dtype_of<uint8_t> == CO_U8 && dtype_of<uint16_t> == CO_U16 && dtyp
 static_assert(dtype_of<long> == CO_I64 && dtype_of<long long> == CO_I64 && dtype_of<uint64_t> == CO_U64);
 static_assert(dtype_of<std::complex<float>> == CO_C64 && dtype_of<std::complex<double>> == CO_C128);
 
+constexpr auto native_pointer =
+    [](auto &&memory) -> decltype(std::forward<decltype(memory)>(memory).template as_native<int>()) {
+  return {};
+};
+static_assert(std::is_invocable_v<decltype(native_pointer), Memory &>);
+static_assert(!std::is_invocable_v<decltype(native_pointer), Memory>, "a temporary's pointer would dangle");
+
 using Numbers = std::vector<int32_t>;
 
 void expect(bool holds, int line, const char *claim) {
@@ -120,7 +127,9 @@ void raw_objects_belong_to_their_framework(const Backend &backend) {
   EXPECT_THROWS(status_on(CO_NATIVE), EXPECT(memory.as_native<float>() != nullptr));
   EXPECT_THROWS(status_on(CO_OPENCL), EXPECT(memory.as_opencl(stream) != nullptr));
   EXPECT_THROWS(status_on(CO_CUDA), EXPECT(memory.as_cuda<float>(stream) != nullptr));
-  if (framework != CO_NATIVE) EXPECT(Stream::from_raw(backend, stream.as_raw()).as_raw() == stream.as_raw());
+  if (framework == CO_NATIVE) return;
+  const Stream borrowed = Stream::from_raw(backend, stream.as_raw());
+  EXPECT(borrowed.as_raw() == stream.as_raw());
 }
 
 void backends_describe_themselves(const Backend &backend) {
@@ -203,6 +212,8 @@ void launch_packs_every_kind_of_argument(const Backend &backend) {
 
   const Stream stream(backend);
   launch(stream, kernel, grid, memory.get(), tensor, reads(bias.get()), -1, local_memory(8));
+  for (const Grid &empty : {Grid(0), Grid(4, 0), Grid(4, 2, 0)})
+    launch(kernel, empty, memory, tensor, bias, 1, local_memory(8));
   EXPECT(memory.to_vector<int32_t>() == Numbers{-2, -4, -6, -8, -10, -12, -14, -16});
   EXPECT_THROWS(CO_ERR_INVALID_ARGUMENT,
                 launch(kernel, Grid(4).with_local(3), memory, tensor, bias, 1, local_memory(12)));
