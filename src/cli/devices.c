@@ -26,6 +26,7 @@ static const char *type_name(co_device_type type) {
 bool succeeded(co_status status) {
   if (status == CO_OK) return true;
   clear_progress();
+  fflush(stdout); /* keeps the order where both outputs go to one file */
   fprintf(stderr, "coaster: %s (%s)\n", co_last_error(), co_status_name(status));
   return false;
 }
