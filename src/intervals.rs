@@ -50,40 +50,57 @@ impl<V> Intervals<V> {
     }
 
     /// The entry must not be there yet.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, range: Range<usize>, id: u64, value: V) {
         if self.listed.len() < LISTED {
+            // Most maps hold one entry for good, and there may be millions of them.
+            self.listed.reserve_exact(1);
             self.listed.push((id, range, value));
         } else {
-            let key = key(&range, id);
-            self.levels |= 1 << key.0;
-            self.tree.insert(key, (range, value));
+            self.insert_in_tree(range, id, value);
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn insert_in_tree(&mut self, range: Range<usize>, id: u64, value: V) {
+        let key = key(&range, id);
+        self.levels |= 1 << key.0;
+        self.tree.insert(key, (range, value));
+    }
+
+    #[inline(always)]
     fn position(&self, range: &Range<usize>, id: u64) -> Option<usize> {
         self.listed.iter().position(|entry| entry.0 == id && entry.1 == *range)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, range: &Range<usize>, id: u64) -> Option<V> {
-        if let Some(index) = self.position(range, id) {
-            return Some(self.listed.swap_remove(index).2);
+        match self.position(range, id) {
+            Some(index) => Some(self.listed.swap_remove(index).2),
+            None => self.remove_from_tree(key(range, id)),
         }
-        let (_, value) = self.tree.remove(&key(range, id))?;
+    }
+
+    #[inline(never)]
+    fn remove_from_tree(&mut self, key: Key) -> Option<V> {
+        let (_, value) = self.tree.remove(&key)?;
         if self.tree.is_empty() {
             self.levels = 0;
         }
         Some(value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, range: &Range<usize>, id: u64) -> Option<&mut V> {
         match self.position(range, id) {
             Some(index) => Some(&mut self.listed[index].2),
-            None => self.tree.get_mut(&key(range, id)).map(|entry| &mut entry.1),
+            None => self.get_in_tree(range, id),
         }
+    }
+
+    #[inline(never)]
+    fn get_in_tree(&mut self, range: &Range<usize>, id: u64) -> Option<&mut V> {
+        self.tree.get_mut(&key(range, id)).map(|entry| &mut entry.1)
     }
 
     /// Calls `visit` with each entry that shares a byte with `range`.

@@ -7,7 +7,7 @@
 
 use crate::framework::Framework;
 use crate::memory::{Access, Allocation, Block, Pool};
-use crate::registry::Handle;
+use crate::registry::{Entry, Handle};
 use crate::shard::{Shard, my_index};
 use crate::stream::{Point, Timeline};
 use crate::tensor::{Backing, Operand};
@@ -34,6 +34,7 @@ impl Mem {
         operand
     }
 
+    #[inline(never)]
     fn share(&mut self, handle: Handle) {
         if let Self::Bare(block) = self {
             let is_in_raw_use = block.pending.is_open();
@@ -127,21 +128,22 @@ impl Mem {
         Some(())
     }
 
-    /// Frees what was taken from the slot of `handle`, and releases its shard.
+    /// Frees the content of the slot of `handle`, and the slot.
     #[inline(always)]
-    pub fn free(self, handle: Handle, shard: Shard) {
-        match self {
-            Self::Bare(block) => block.free_in(shard),
-            Self::Shared(operand) => {
-                drop(shard);
-                Self::free_shared(operand, handle);
-            }
+    pub fn free<const KIND: u8>(mut entry: Entry<Self, KIND>, handle: Handle) {
+        let (mem, shard) = entry.parts();
+        // SAFETY: a block that was freed is forgotten at once.
+        if matches!(mem, Self::Bare(block) if unsafe { block.try_free_in(shard) }) {
+            return std::mem::forget(entry.remove().0);
         }
+        Self::free_anyhow(entry, handle);
     }
 
     #[inline(never)]
-    fn free_shared(operand: Operand, handle: Handle) {
-        if operand.is_in_raw_use {
+    fn free_anyhow<const KIND: u8>(entry: Entry<Self, KIND>, handle: Handle) {
+        let (mem, shard) = entry.remove();
+        drop(shard);
+        if let Self::Shared(operand @ Operand { is_in_raw_use: true, .. }) = mem {
             let view = operand.hold(false);
             view.allocation.end_raw_use(handle, view.offset..view.offset + view.size);
         }

@@ -91,12 +91,12 @@ impl co_backend {
 }
 
 impl co_mem {
-    #[inline]
+    #[inline(always)]
     pub(super) fn operand(self) -> Result<Operand> {
         Ok(MEMS.lock(Handle(self.id))?.value().operand(Handle(self.id)).clone())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn hold(self) -> Result<Held> {
         self.operand().map(|operand| operand.hold(false))
     }

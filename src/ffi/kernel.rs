@@ -42,9 +42,9 @@ pub struct co_grid {
 }
 
 impl co_arg {
-    #[inline]
+    #[inline(always)]
     fn resolve(&self) -> Result<Argument<'_>> {
-        check_reserved(&[self.reserved.into()], "co_arg")?;
+        ensure!(self.reserved == 0, InvalidArgument, "reserved is {}, not zero", self.reserved);
         let access = ACCESSES.decode(self.access)?;
         match (self.mem.id, self.tensor.id, self.value.is_null(), self.size) {
             (1.., 0, true, 0) => Ok(Argument::Memory(self.mem.operand()?, access)),

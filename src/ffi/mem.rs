@@ -70,13 +70,7 @@ fn allocate(backend: co_backend, size: usize, flags: u32, out: *mut co_mem) -> c
 /// adopted from the caller does this wait.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_free(mem: co_mem) -> co_status {
-    guard(|| {
-        free(mem.id, |handle| {
-            let (mem, shard) = MEMS.lock(handle)?.remove();
-            mem.free(handle, shard);
-            Ok(())
-        })
-    })
+    guard(|| free(mem.id, |handle| MEMS.lock(handle).map(|entry| Mem::free(entry, handle))))
 }
 
 /// A handle for a range of `mem`, which keeps it alive. Free it with `co_free`.

@@ -88,11 +88,14 @@ impl Layout {
     }
 
     /// Describes two boxes of one extent with as few axes as both allow.
-    #[inline]
+    #[inline(always)]
     pub fn simplify_pair(a: &mut Self, b: &mut Self) {
-        if a.is_linear() {
-            return;
+        if !a.is_linear() && a.size() > 0 {
+            Self::merge_axes(a, b);
         }
+    }
+
+    fn merge_axes(a: &mut Self, b: &mut Self) {
         let mut axes = [(a.extent[0], 1, 1), (1, 0, 0), (1, 0, 0)];
         let mut last = 0;
         for axis in (1..3).filter(|axis| a.extent[*axis] > 1) {

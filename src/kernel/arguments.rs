@@ -2,8 +2,8 @@
 
 use crate::error::{Result, Status};
 use crate::framework::{Arg, Framework, Layout, Owner, Parameter, Signature};
-use crate::memory::{Access, Engine, Lane, Use, View};
-use crate::tensor::{Held, Loan, Operand, Site, Tensor};
+use crate::memory::{Access, Allocation, Engine, Lane, Use, View};
+use crate::tensor::{Backing, BriefLoan, Loan, Operand, Site, Tensor};
 use crate::transfer::copy_box;
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -70,34 +70,32 @@ pub fn check(args: &[Argument], signature: &Signature, engine: &Arc<Engine>) -> 
         "{local_bytes} bytes of local memory is more than the {most} available"
     );
     let Some(parameters) = &signature.parameters else { return Ok(()) };
-    let passed = || {
-        args.iter()
-            .enumerate()
-            .filter(|(_, arg)| signature.local_is_parameter || !matches!(arg, Argument::Local(_)))
-    };
+    let is_passed = |arg: &Argument| signature.local_is_parameter || !matches!(arg, Argument::Local(_));
+    let (count, mut parameters) = (args.iter().filter(|arg| is_passed(arg)).count(), parameters.iter());
     ensure!(
-        passed().count() == parameters.len(),
+        count == parameters.len(),
         InvalidArgument,
-        "it takes {} arguments, not {}",
-        parameters.len(),
-        passed().count()
+        "it takes {} arguments, not {count}",
+        parameters.len()
     );
-    let misfit = passed().zip(parameters).find(|((_, arg), parameter)| !arg.fits(**parameter));
-    misfit.map_or(Ok(()), |((index, arg), parameter)| {
-        Err(error!(
-            InvalidArgument,
-            "argument {index} is {}, but the parameter takes {}",
-            arg.describe(),
-            describe(*parameter)
-        ))
-    })
+    for (index, arg) in args.iter().enumerate() {
+        if let Some(parameter) = is_passed(arg).then(|| parameters.next()).flatten() {
+            ensure!(
+                arg.fits(*parameter),
+                InvalidArgument,
+                "argument {index} is {}, but the parameter takes {}",
+                arg.describe(),
+                describe(*parameter)
+            );
+        }
+    }
+    Ok(())
 }
 
-#[inline]
 fn check_memory(operand: &Operand, access: Access, engine: &Arc<Engine>) -> Result {
-    operand.peek(|view| {
-        let (owner, is_native) = (view.allocation.engine(), engine.device.framework == Framework::Native);
-        let is_reachable = Arc::ptr_eq(owner, engine) || (is_native && view.place().host().is_some());
+    let check = |allocation: &Allocation| {
+        let (owner, is_native) = (allocation.engine(), engine.device.framework == Framework::Native);
+        let is_reachable = Arc::ptr_eq(owner, engine) || (is_native && allocation.place.host().is_some());
         ensure!(
             is_reachable,
             WrongBackend,
@@ -105,51 +103,81 @@ fn check_memory(operand: &Operand, access: Access, engine: &Arc<Engine>) -> Resu
             owner.device,
             engine.device
         );
-        view.all(access).map(drop)
-    })
+        Ok(())
+    };
+    match &operand.backing {
+        Backing::Allocation(allocation) => check(allocation)?,
+        Backing::Loan(loan) => check(&loan.view(false).allocation)?,
+    }
+    View::check_access(operand.is_read_only, operand.size, access)
 }
 
-enum Bytes {
-    Memory(Held),
-    Tensor(View),
+/// A launch's hold on one tensor argument, or on memory that is a loan.
+struct Hold<'a> {
+    view: Option<View>,
+    loan: Option<BriefLoan<'a>>,
 }
 
-/// The memory and tensor arguments, held for the launch.
 #[derive(Default)]
-pub struct Bound {
-    bytes: SmallVec<[(Bytes, Access); 4]>,
-    loans: SmallVec<[Loan; 4]>,
-}
+pub struct Holds<'a>(SmallVec<[Hold<'a>; 4]>);
 
-impl Bound {
-    #[inline]
-    pub fn lend(&mut self, args: &[Argument], site: &Arc<Site>) -> Result {
+impl<'a> Holds<'a> {
+    #[inline(always)]
+    pub fn take(&mut self, args: &'a [Argument], site: &Arc<Site>) -> Result {
         for arg in args {
-            if let Argument::Tensor(tensor, access) = arg {
-                self.loans.push(tensor.reserve(site, *access)?);
+            match arg {
+                Argument::Tensor(tensor, access) => match tensor.reserve_again(site, *access) {
+                    Some((loan, view)) => self.0.push(Hold { view: Some(view), loan: Some(loan) }),
+                    None => {
+                        // This loan may have to move an earlier one, which a view would prevent.
+                        self.0.iter_mut().for_each(|hold| hold.view = None);
+                        self.0.push(Hold { view: None, loan: Some(tensor.reserve(site, *access)?) });
+                    }
+                },
+                Argument::Memory(Operand { backing: Backing::Loan(_), .. }, _) => {
+                    self.0.push(Hold { view: None, loan: None })
+                }
+                _ => {}
             }
         }
-        // Only now, since a later loan may have moved an earlier one.
-        let mut loans = self.loans.iter();
-        self.bytes.extend(args.iter().filter_map(|arg| match arg {
-            Argument::Memory(operand, access) => Some((Bytes::Memory(operand.clone().hold(false)), *access)),
-            Argument::Tensor(_, access) => Some((Bytes::Tensor(loans.next()?.view(false)), *access)),
-            _ => None,
-        }));
         Ok(())
     }
 
-    #[inline]
-    pub fn uses(&self) -> impl Iterator<Item = Result<Use<'_>>> {
-        self.bytes.iter().map(|(bytes, access)| match bytes {
-            Bytes::Memory(held) => held.all(*access),
-            Bytes::Tensor(view) => view.all(*access),
-        })
+    /// The use of each memory and tensor argument.
+    #[inline(always)]
+    pub fn list_uses<'b>(&'b mut self, args: &'b [Argument], uses: &mut SmallVec<[Use<'b>; 8]>) {
+        let mut holds = self.0.iter_mut();
+        let mut view_of = |loan: Option<&Loan>| {
+            let Hold { view, loan: own } = holds.next().expect("each has a hold");
+            &*view.get_or_insert_with(|| {
+                own.as_ref()
+                    .map(|own| own.view(false))
+                    .or(loan.map(|loan| loan.view(false)))
+                    .expect("one is set")
+            })
+        };
+        for arg in args {
+            let (allocation, offset, size, access) = match arg {
+                Argument::Tensor(_, access) => {
+                    let view = view_of(None);
+                    (&view.allocation, view.offset, view.size, access)
+                }
+                Argument::Memory(Operand { backing, offset, size, .. }, access) => match backing {
+                    Backing::Allocation(allocation) => (allocation, *offset, *size, access),
+                    Backing::Loan(loan) => {
+                        let view = view_of(Some(loan));
+                        (&view.allocation, view.offset + offset, *size, access)
+                    }
+                },
+                _ => continue,
+            };
+            uses.push(Use { allocation, range: offset..offset + size, access: *access });
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn commit(&mut self) {
-        self.loans.iter_mut().for_each(Loan::commit);
+        self.0.iter_mut().filter_map(|hold| hold.loan.as_mut()).for_each(Loan::commit);
     }
 }
 

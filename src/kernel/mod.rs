@@ -9,14 +9,14 @@ pub use arguments::Argument;
 use crate::error::Result;
 use crate::framework::native::{self, NativeFn};
 use crate::framework::{self, Framework, Function, Language};
-use crate::memory::{Use, ordered};
+use crate::memory::ordered;
 use crate::registry::Handle;
 use crate::shard::Shard;
 use crate::stream::{Point, Points, Stream, Timeline};
 use crate::sync::SpinLock;
 use crate::tensor::Site;
 use crate::trace;
-use arguments::Bound;
+use arguments::Holds;
 use smallvec::SmallVec;
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -86,9 +86,10 @@ impl Kernel {
         let Some(grid) = grid::resolve(global, local, signature).map_err(refused)? else { return Ok(()) };
 
         let _span = trace::span("launch", 0, || self.name.clone());
-        let mut bound = Bound::default();
-        bound.lend(args, &self.site)?;
-        let uses: SmallVec<[Use; 4]> = bound.uses().collect::<Result<_>>()?;
+        let mut holds = Holds::default();
+        holds.take(args, &self.site)?;
+        let mut uses = SmallVec::new();
+        holds.list_uses(args, &mut uses);
         on.inspect(|timeline| self.note_launch(timeline));
         let mut has_started = false;
         let result = ordered(&uses, on, || {
@@ -104,7 +105,7 @@ impl Kernel {
         });
         drop(uses);
         if has_started {
-            bound.commit();
+            holds.commit();
         }
         result
     }

@@ -151,16 +151,17 @@ impl View {
         })
     }
 
+    #[inline]
+    pub fn check_access(is_read_only: bool, size: usize, access: Access) -> Result {
+        ensure!(!(is_read_only && access.writes()), ReadOnly, "this memory of {size} bytes is read-only");
+        Ok(())
+    }
+
     /// Checks that these bytes exist and allow `access`.
     #[inline]
     pub fn part(&self, offset: usize, size: usize, access: Access) -> Result<Use<'_>> {
         let range = Self::check_range(self.size, offset, size)?;
-        ensure!(
-            access == Access::Read || !self.is_read_only,
-            ReadOnly,
-            "this memory of {} bytes is read-only",
-            self.size
-        );
+        Self::check_access(self.is_read_only, self.size, access)?;
         Ok(Use {
             allocation: &self.allocation,
             range: self.offset + range.start..self.offset + range.end,

@@ -5,7 +5,6 @@ use super::heap::{Heap, Patience, Spot};
 use crate::error::Result;
 use crate::framework::{Device, Framework, Pace, Place, Queue, insist, native};
 use crate::stream::{Point, Points, Timeline};
-use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 
 pub const LARGEST_STAGING: usize = 32 << 20;
@@ -23,7 +22,7 @@ pub struct Lane<'a> {
     /// None if the caller waits for the work.
     timeline: Option<&'a Timeline>,
     is_finished: Cell<bool>,
-    leases: RefCell<SmallVec<[Lease<'a>; 2]>>,
+    leases: RefCell<Vec<Lease<'a>>>,
 }
 
 impl Engine {
@@ -98,8 +97,16 @@ impl<'a> Lane<'a> {
 }
 
 impl Drop for Lane<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
+        if !self.leases.get_mut().is_empty() {
+            self.end_leases();
+        }
+    }
+}
+
+impl Lane<'_> {
+    fn end_leases(&mut self) {
         while let Some((heap, spot, size)) = self.leases.get_mut().pop() {
             match self.timeline {
                 // Deferred even on the device: the next user must not wait behind this stream.

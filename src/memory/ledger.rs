@@ -6,11 +6,13 @@
 use crate::shard::{PerShard, Shard};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
+/// `count` and `bytes` lie apart, or the compiler updates both with one wide access, which stalls.
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct Tally {
     pub count: usize,
-    pub bytes: usize,
     pub allowance: usize,
+    pub bytes: usize,
     pub bytes_in: u64,
     pub bytes_out: u64,
     /// The pool has no owner, and each block holds a reference to it.

@@ -10,7 +10,6 @@ use crate::error::Result;
 use crate::framework::{Context, Owner, Place, insist};
 use crate::registry::Handle;
 use crate::stream::{Points, Timeline, Visit};
-use smallvec::SmallVec;
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +64,7 @@ impl Use<'_> {
     }
 }
 
+#[inline(always)]
 fn wait(points: &Points, on: Option<&Timeline>) -> Result {
     points.iter().try_for_each(|point| on.map_or_else(|| point.wait(), |timeline| timeline.wait_for(*point)))
 }
@@ -77,7 +77,7 @@ fn zero(allocation: &Allocation, state: &mut State, on: Option<&Timeline>) -> Re
     let on = on.filter(|timeline| timeline.is_on(&engine.context));
     let (all, mut points) =
         (Use { allocation, range: 0..allocation.size, access: Access::Discard }, Points::default());
-    state.hazards.conflicts(&all.visit(on, false), &mut points);
+    state.hazards.conflicts(all.visit(on, false), &mut points);
     wait(&points, on)?;
     // SAFETY: the allocation is alive, and the use is recorded if the fill stays in a queue.
     engine.on_lane(on, |lane| unsafe { lane.queue.fill(allocation.place, allocation.size, &[0]) })?;
@@ -92,28 +92,34 @@ fn zero(allocation: &Allocation, state: &mut State, on: Option<&Timeline>) -> Re
 #[derive(Default)]
 struct Plan<'a> {
     points: Points,
-    unzeroed: SmallVec<[&'a Allocation; 2]>,
+    unzeroed: Vec<&'a Allocation>,
 }
 
 impl<'a> Plan<'a> {
-    #[inline]
+    #[inline(always)]
     fn gather(&mut self, uses: &[Use<'a>], on: Option<&Timeline>, ends_raw_use: bool) -> Result {
-        // Those that replace everything come last, since the same operation may also read them.
-        for replaces_all in [false, true] {
-            for used in
-                uses.iter().filter(|used| used.replaces_all() == replaces_all && !used.range.is_empty())
-            {
-                let mut state = used.allocation.state.lock();
-                if state.needs_zeroing && replaces_all {
-                    state.needs_zeroing = false;
-                    self.unzeroed.push(used.allocation);
-                } else if state.needs_zeroing {
-                    zero(used.allocation, &mut state, on)?;
-                }
-                state.hazards.conflicts(&used.visit(on, ends_raw_use), &mut self.points);
+        let mut replaces_unzeroed = false;
+        for used in uses.iter().filter(|used| !used.range.is_empty()) {
+            let mut state = used.allocation.state.lock();
+            if state.needs_zeroing && used.replaces_all() {
+                replaces_unzeroed = true;
+            } else if state.needs_zeroing {
+                zero(used.allocation, &mut state, on)?;
             }
+            state.hazards.conflicts(used.visit(on, ends_raw_use), &mut self.points);
+        }
+        if replaces_unzeroed {
+            self.skip_zeroing(uses);
         }
         Ok(())
+    }
+
+    /// Comes last, since the same operation may also read what it replaces.
+    #[inline(never)]
+    fn skip_zeroing(&mut self, uses: &[Use<'a>]) {
+        let replaced = uses.iter().filter(|used| used.replaces_all()).map(|used| used.allocation);
+        self.unzeroed
+            .extend(replaced.filter(|allocation| std::mem::take(&mut allocation.state.lock().needs_zeroing)));
     }
 
     /// A write that failed must not leave an earlier owner's bytes to be read.
@@ -125,7 +131,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn record(uses: &[Use], timeline: &Timeline) {
     let tick = timeline.stamp().tick;
     for used in uses.iter().filter(|used| !used.range.is_empty()) {
@@ -169,7 +175,7 @@ pub fn ordered_job(
 pub fn has_conflicts(uses: &[Use]) -> bool {
     let mut points = Points::default();
     uses.iter().for_each(|used| {
-        used.allocation.state.lock().hazards.conflicts(&used.visit(None, false), &mut points)
+        used.allocation.state.lock().hazards.conflicts(used.visit(None, false), &mut points)
     });
     !points.is_empty()
 }

@@ -210,19 +210,21 @@ impl Block {
         self.pool().heap(self.space).pin(self.spot.address, device);
     }
 
-    /// Frees the block and releases the shard, which is all that most blocks need.
+    /// Frees the block if that needs nothing but the shard, as it mostly does.
+    ///
+    /// # Safety
+    /// After success the block is forgotten.
     #[inline(always)]
-    pub fn free_in(self, mut shard: Shard) {
+    pub unsafe fn try_free_in(&self, shard: &mut Shard) -> bool {
         let pool = self.pool();
-        let pending = if self.pending.is_none() { Point::NONE } else { self.pending.ended(&shard) };
-        if usize::from(self.tally) == shard.index()
-            && !pool.ledger.tally(&mut shard).is_closed
-            && pool.heap(self.space).free_in(&mut shard, self.spot, pending)
-        {
-            pool.ledger.remove(&mut shard, self.size);
-            return std::mem::forget(self);
+        let pending = if self.pending.is_none() { Point::NONE } else { self.pending.ended(shard) };
+        let is_freed = usize::from(self.tally) == shard.index()
+            && !pool.ledger.tally(shard).is_closed
+            && pool.heap(self.space).free_in(shard, self.spot, pending);
+        if is_freed {
+            pool.ledger.remove(shard, self.size);
         }
-        drop(shard);
+        is_freed
     }
 
     /// Frees the block, on which the work before `points` may still be running.

@@ -23,6 +23,7 @@ use handle::{INDEX_BITS, LAST_GENERATION};
 use std::alloc::Layout;
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
+use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
@@ -36,9 +37,17 @@ struct Slot<T> {
     content: UnsafeCell<Content<T>>,
 }
 
+/// One more than a vacant slot's index.
+type Link = Option<NonZeroU32>;
+
+#[inline(always)]
+fn link(index: u32) -> Link {
+    NonZeroU32::new(index + 1)
+}
+
 union Content<T> {
     value: ManuallyDrop<T>,
-    next_vacant: Option<u32>,
+    next_vacant: Link,
 }
 
 struct Page<T> {
@@ -51,7 +60,7 @@ struct Page<T> {
 #[derive(Clone, Copy)]
 struct Vacancies {
     epoch: u32,
-    first_vacant: Option<u32>,
+    first_vacant: Link,
     next_unused: u32,
 }
 
@@ -116,7 +125,7 @@ impl<T, const KIND: u8> Registry<T, KIND> {
     pub fn vacancy<'a>(&'a self, shard: &'a mut Shard) -> Result<Vacancy<'a, T, KIND>> {
         let vacancies = self.vacancies.get(shard);
         let index = match vacancies.first_vacant {
-            Some(index) if vacancies.epoch == process::epoch() => index,
+            Some(link) if vacancies.epoch == process::epoch() => link.get() - 1,
             _ => self.open_slot(vacancies)?,
         };
         let slot = self.slot(index).expect("vacant slots are on this process's pages");
@@ -136,7 +145,7 @@ impl<T, const KIND: u8> Registry<T, KIND> {
         // SAFETY: the slot is vacant, and its shard is locked.
         unsafe { (*slot.content.get()).next_vacant = None };
         vacancies.next_unused += 1;
-        vacancies.first_vacant = Some(index);
+        vacancies.first_vacant = link(index);
         Ok(index)
     }
 
@@ -184,7 +193,8 @@ impl<T, const KIND: u8> Registry<T, KIND> {
         // SAFETY: likewise, and the slot counts as vacant from here on.
         let value = unsafe { ManuallyDrop::take(&mut content.value) };
         if handle.generation() < LAST_GENERATION {
-            content.next_vacant = self.vacancies.get(shard).first_vacant.replace(handle.index());
+            content.next_vacant =
+                std::mem::replace(&mut self.vacancies.get(shard).first_vacant, link(handle.index()));
         }
         value
     }

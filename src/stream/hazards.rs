@@ -22,7 +22,7 @@ struct Ticks {
 }
 
 impl Ticks {
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, range: Range<usize>, tick: u64) {
         if self.latest == 0 || covers(&range, &self.hull) {
             if !self.by_range.is_empty() {
@@ -34,6 +34,7 @@ impl Ticks {
         }
     }
 
+    #[inline(never)]
     fn insert_part(&mut self, range: Range<usize>, tick: u64) {
         // Threads that share a stream may record out of order.
         let tick = tick.max(self.latest);
@@ -95,7 +96,7 @@ pub struct Visit {
 }
 
 #[derive(Default)]
-pub struct Hazards(SmallVec<[Track; 1]>);
+pub struct Hazards(Vec<Track>);
 
 impl Hazards {
     #[inline]
@@ -103,13 +104,18 @@ impl Hazards {
         self.0.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     fn track(&mut self, timeline: Handle) -> &mut Track {
-        let index = self.0.iter().position(|track| track.timeline == timeline).unwrap_or_else(|| {
-            self.0.push(Track { timeline, ..Track::default() });
-            self.0.len() - 1
-        });
+        let index = self.0.iter().position(|track| track.timeline == timeline);
+        let index = index.unwrap_or_else(|| self.add_track(timeline));
         &mut self.0[index]
+    }
+
+    #[inline(never)]
+    fn add_track(&mut self, timeline: Handle) -> usize {
+        self.0.reserve_exact(1);
+        self.0.push(Track { timeline, ..Track::default() });
+        self.0.len() - 1
     }
 
     /// Takes over what the memory's earlier owner left running.
@@ -120,8 +126,8 @@ impl Hazards {
     #[inline]
     pub fn record(&mut self, timeline: &Timeline, tick: u64, reach: Range<usize>, writes: bool) {
         let ticks = self.track(timeline.handle()).ticks(writes);
-        if ticks.latest <= timeline.done() && ticks.latest != 0 {
-            *ticks = Ticks::default();
+        if ticks.latest <= timeline.done() {
+            ticks.latest = 0;
         }
         ticks.insert(reach, tick);
     }
@@ -146,13 +152,14 @@ impl Hazards {
     }
 
     /// Adds the points that `visit` must wait for.
-    #[inline]
-    pub fn conflicts(&mut self, visit: &Visit, points: &mut Points) {
+    #[inline(always)]
+    pub fn conflicts(&mut self, visit: Visit, points: &mut Points) {
         if self.0.iter().any(|track| track.timeline != visit.on) {
-            self.conflicts_elsewhere(visit, points);
+            self.conflicts_elsewhere(&{ visit }, points);
         }
     }
 
+    #[inline(never)]
     fn conflicts_elsewhere(&mut self, visit: &Visit, points: &mut Points) {
         let held = Shard::mine();
         self.0.retain(|track| track.timeline == visit.on || !track.last(&held).is_none());

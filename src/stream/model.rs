@@ -97,7 +97,7 @@ fn racing_writes_and_closed_streams_forget_no_use() {
                 let ((timeline, counts), mut points) = (lazy_timeline(), Points::default());
                 let (reach, on) = (range.clone(), timeline.handle());
                 let visit = Visit { range: range.clone(), reach, writes: true, on, ends_raw_use: true };
-                hazards.lock().conflicts(&visit, &mut points);
+                hazards.lock().conflicts(visit, &mut points);
                 points.iter().for_each(|point| timeline.wait_for(*point).unwrap());
                 counts.queued.fetch_add(1, SeqCst);
                 let tick = timeline.stamp().tick;

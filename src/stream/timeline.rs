@@ -255,6 +255,7 @@ impl Timeline {
         self.clock.fetch_add(1, SeqCst) + 1
     }
 
+    #[inline(never)]
     fn mark(&self, marks: &mut Marks) -> Result {
         if marks.fences.len() >= marks.prune_at.max(FENCE_BATCH) {
             let finished = marks.fences.partition_point(|(_, fence)| fence.is_done().unwrap_or(false));

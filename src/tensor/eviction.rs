@@ -55,6 +55,7 @@ impl State {
 
     /// Gives up `range` of a room that does not need it, and the room if nothing is left.
     fn evict(&mut self, key: &RoomKey, range: &Range<usize>, site: &Arc<Site>, pace: Pace) -> Result {
+        self.steady = None;
         self.settle(range);
         let only = self.only_copy(key, range);
         let _span = trace::span("evict", only.iter().map(Range::len).sum(), || {

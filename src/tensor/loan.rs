@@ -1,10 +1,11 @@
 //! A range of a tensor that stays on one site until the loan is dropped.
 
 use super::rooms::Pace;
-use super::storage::{RoomKey, State, Storage, room_request};
+use super::storage::{Room, RoomKey, State, Steady, Storage, room_request};
 use super::{Site, Tensor};
 use crate::error::Result;
 use crate::memory::{Access, Allocation, View};
+use std::borrow::Borrow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,56 +18,110 @@ pub struct LoanRecord {
     is_fixed: bool,
 }
 
-pub struct Loan {
-    storage: Arc<Storage>,
+/// `S` holds the storage: a launch only borrows it.
+pub struct Loan<S: Borrow<Storage> = Arc<Storage>> {
+    storage: S,
     range: Range<usize>,
     id: u64,
     pub access: Access,
-    /// Its write takes effect when it ends.
+    /// Its write has yet to outdate the other copies.
+    is_uncommitted: bool,
     commits_on_drop: bool,
     /// Stands in for the room of an empty range.
     nothing: Option<Arc<Allocation>>,
 }
 
-impl Loan {
-    #[inline]
-    pub(super) fn begin(tensor: &Tensor, site: &Arc<Site>, access: Access, commits: bool) -> Result<Self> {
-        let (storage, range, writes) = (&tensor.storage, &tensor.range, access.writes());
-        ensure!(!writes || !storage.is_read_only, ReadOnly, "the tensor was imported as read-only");
-        let loan = |id, nothing| Self {
-            storage: storage.clone(),
+pub type BriefLoan<'a> = Loan<&'a Storage>;
+
+impl State {
+    #[inline(always)]
+    fn lend(&mut self, key: RoomKey, range: &Range<usize>, site: &Site, writes: bool) -> (u64, &Room) {
+        let (id, site_address) = (self.new_id(), std::ptr::from_ref(site) as usize);
+        self.loans.insert(
+            range.clone(),
+            id,
+            LoanRecord { room: key.clone(), site: site_address, writes, is_fixed: false },
+        );
+        let room = self.room(&key);
+        (room.loans, room.last_used) = (room.loans + 1, site.tick());
+        (id, room)
+    }
+
+    #[inline(always)]
+    fn steady_room(&self, range: &Range<usize>, site: &Site, writes: bool) -> Option<RoomKey> {
+        let steady = self.steady.as_ref().filter(|_| self.loans.is_empty())?;
+        let is_same = steady.range == *range && steady.site == std::ptr::from_ref(site) as usize;
+        (is_same && (steady.is_only_copy || !writes)).then(|| steady.room.clone())
+    }
+
+    fn commit(&mut self, key: &RoomKey, range: &Range<usize>, writes: bool) {
+        self.outdate_and_shed(key, range, writes);
+        let site = Arc::as_ptr(&self.room(key).site) as usize;
+        self.steady = Some(Steady { range: range.clone(), room: key.clone(), site, is_only_copy: writes });
+    }
+}
+
+impl<S: Borrow<Storage>> Loan<S> {
+    #[inline(always)]
+    fn new(storage: S, range: &Range<usize>, id: u64, access: Access, is_uncommitted: bool) -> Self {
+        Self {
+            storage,
             range: range.clone(),
             id,
             access,
+            is_uncommitted,
             commits_on_drop: false,
-            nothing,
-        };
-        if range.is_empty() {
-            let nothing = Allocation::adopt(
-                site.pool.share(),
-                site.allocate(room_request(range))?.place(),
-                0,
-                room_request(range).space,
-            );
-            return Ok(loan(0, Some(Arc::new(nothing))));
+            nothing: None,
         }
-        let id = storage.with_room(range, site, access, |state, key| {
+    }
+
+    /// Succeeds if the request repeats the latest one. `then` gets the room's memory, and the loan's
+    /// offset there.
+    #[inline(always)]
+    pub(super) fn repeat<R>(
+        tensor: &Tensor,
+        storage: impl FnOnce() -> S,
+        site: &Site,
+        access: Access,
+        then: impl FnOnce(&Arc<Allocation>, usize) -> R,
+    ) -> Option<(Self, R)> {
+        let (mut state, range) = (tensor.storage.state.lock(), &tensor.range);
+        let key = state.steady_room(range, site, access.writes())?;
+        let offset = range.start - key.range.start;
+        let (id, room) = state.lend(key, range, site, access.writes());
+        let result = then(&room.allocation, offset);
+        Some((Self::new(storage(), range, id, access, false), result))
+    }
+
+    #[inline(never)]
+    pub(super) fn begin(
+        storage: S,
+        range: &Range<usize>,
+        site: &Arc<Site>,
+        access: Access,
+        commits: bool,
+    ) -> Result<Self> {
+        let writes = access.writes();
+        ensure!(!writes || !storage.borrow().is_read_only, ReadOnly, "the tensor was imported as read-only");
+        if range.is_empty() {
+            let request = room_request(range);
+            let nothing =
+                Allocation::adopt(site.pool.share(), site.allocate(request)?.place(), 0, request.space);
+            let mut loan = Self::new(storage, range, 0, access, false);
+            loan.nothing = Some(Arc::new(nothing));
+            return Ok(loan);
+        }
+        let is_uncommitted = writes && !commits;
+        let id = storage.borrow().with_room(range, site, access, |state, key| {
             if access != Access::Discard {
                 state.fill(&key, range, Pace::Blocking)?;
             }
-            if commits || !writes {
-                state.outdate_and_shed(&key, range, writes);
+            if !is_uncommitted {
+                state.commit(&key, range, writes);
             }
-            state.room(&key).loans += 1;
-            let id = state.new_id();
-            state.loans.insert(
-                range.clone(),
-                id,
-                LoanRecord { room: key, site: Arc::as_ptr(site) as usize, writes, is_fixed: false },
-            );
-            Ok(id)
+            Ok(state.lend(key, range, site, writes).0)
         })?;
-        Ok(loan(id, None))
+        Ok(Self::new(storage, range, id, access, is_uncommitted))
     }
 
     pub fn size(&self) -> usize {
@@ -76,7 +131,7 @@ impl Loan {
     /// For a loan from `Tensor::reserve`, once its work is under way.
     #[inline]
     pub fn commit(&mut self) {
-        self.commits_on_drop = self.access.writes();
+        self.commits_on_drop = self.is_uncommitted;
     }
 
     /// Where the bytes are now. They stay there while the view lives, and if `fixes`, for good.
@@ -86,7 +141,7 @@ impl Loan {
         if let Some(nothing) = &self.nothing {
             return View { allocation: nothing.clone(), offset: 0, size, is_read_only };
         }
-        let mut state = self.storage.state.lock();
+        let mut state = self.storage.borrow().state.lock();
         let record = state.loans.get_mut(&self.range, self.id).expect("the loan is recorded");
         record.is_fixed |= fixes;
         let key = record.room.clone();
@@ -99,22 +154,22 @@ impl Loan {
     }
 
     pub fn set_label(&self, label: Option<Box<str>>) {
-        self.storage.state.lock().label = label;
+        self.storage.borrow().state.lock().label = label;
     }
 
     pub fn label(&self) -> Option<Box<str>> {
-        self.storage.label()
+        self.storage.borrow().label()
     }
 }
 
-impl Drop for Loan {
+impl<S: Borrow<Storage>> Drop for Loan<S> {
     #[inline]
     fn drop(&mut self) {
-        let mut state = self.storage.state.lock();
+        let mut state = self.storage.borrow().state.lock();
         if let Some(record) = state.loans.remove(&self.range, self.id) {
             state.room(&record.room).loans -= 1;
             if self.commits_on_drop {
-                state.outdate_and_shed(&record.room, &self.range, true);
+                state.commit(&record.room, &self.range, true);
             }
         }
     }

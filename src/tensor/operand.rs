@@ -45,7 +45,7 @@ impl Operand {
     }
 
     /// Holds the bytes for one call. With `fixes`, they keep their address for good.
-    #[inline]
+    #[inline(always)]
     pub fn hold(self, fixes: bool) -> Held {
         let (size, is_read_only) = (self.size, self.is_read_only);
         match self.backing {

@@ -163,6 +163,7 @@ impl State {
     /// of no further use go.
     #[inline]
     pub fn outdate_and_shed(&mut self, key: &RoomKey, range: &Range<usize>, writes: bool) {
+        self.steady = None;
         if writes {
             if !self.room(key).holds(range) {
                 self.room(key).valid.insert(range.clone());

@@ -9,7 +9,7 @@ use crate::framework::Space;
 use crate::intervals::{Intervals, covers, hull};
 use crate::memory::{Access, Allocation, Request};
 use crate::registry::Handle;
-use crate::sync::{Backoff, Mutex};
+use crate::sync::{Backoff, SpinLock};
 use rangemap::RangeSet;
 use smallvec::SmallVec;
 use std::ops::Range;
@@ -59,7 +59,19 @@ impl Drop for Room {
     }
 }
 
+/// The latest request, for as long as repeating it would change nothing.
+pub struct Steady {
+    pub range: Range<usize>,
+    pub room: RoomKey,
+    /// The address of the room's site.
+    pub site: usize,
+    /// No other room has any of the bytes, so a write changes nothing either.
+    pub is_only_copy: bool,
+}
+
 pub struct State {
+    /// Cleared by whatever changes which bytes are valid where.
+    pub steady: Option<Steady>,
     pub rooms: Intervals<Room>,
     /// Loans that overlap, unless both only read, are in one room.
     pub loans: Intervals<LoanRecord>,
@@ -72,7 +84,7 @@ pub struct State {
 }
 
 pub struct Storage {
-    pub state: Mutex<State>,
+    pub state: SpinLock<State>,
     pub is_read_only: bool,
 }
 
@@ -92,7 +104,7 @@ impl State {
         self.last_id
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn room(&mut self, key: &RoomKey) -> &mut Room {
         self.rooms.get_mut(&key.range, key.id).expect("the room exists")
     }
@@ -178,6 +190,7 @@ impl Storage {
         Arc::new_cyclic(|storage| {
             let (rooms, loans, moves, written) = Default::default();
             let state = State {
+                steady: None,
                 rooms,
                 loans,
                 moves,
@@ -187,7 +200,7 @@ impl Storage {
                 storage: storage.clone(),
                 last_id: 0,
             };
-            Self { state: Mutex::new(state), is_read_only }
+            Self { state: SpinLock::new(state), is_read_only }
         })
     }
 
@@ -208,6 +221,7 @@ impl Storage {
         let (mut spare, mut backoff) = (None, Backoff::default());
         loop {
             let mut state = self.state.lock();
+            state.steady = None;
             let choice = state.choose(range, site, access)?;
             state.settle(&choice.range);
             // A call on another thread has looked a loan up, and is still using its room.

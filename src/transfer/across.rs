@@ -16,6 +16,7 @@ const LARGEST_BRIDGE: usize = 256 << 20;
 const RELAY_STEP: usize = 8 << 20;
 const RELAY_SLOTS: usize = 3;
 
+#[inline(never)]
 pub fn copy(dst: &End, src: &End) -> Result {
     let (a, b) = (dst.engine.device, src.engine.device);
     let is_one_device = a.framework != b.framework && a.uuid.is_some() && a.uuid == b.uuid;

@@ -27,7 +27,6 @@ use crate::shard::Shard;
 use crate::stream::{Stream, Timeline};
 use crate::trace;
 use route::{End, Route};
-use smallvec::SmallVec;
 use std::sync::Arc;
 
 /// Less than this is done sooner than a background thread is woken for it.
@@ -89,7 +88,7 @@ impl<'a> Side<'a> {
 }
 
 /// Fails unless the stream is on the device of one of the operands.
-#[inline]
+#[inline(always)]
 pub fn check_stream(stream: Option<&Stream>, uses: &[Use]) -> Result {
     let Some(timeline) = stream.map(Stream::timeline) else { return Ok(()) };
     ensure!(
@@ -103,7 +102,7 @@ pub fn check_stream(stream: Option<&Stream>, uses: &[Use]) -> Result {
 }
 
 /// Counts bytes that enter or leave a backend's memory; within one, those that cross its bus.
-#[inline]
+#[inline(always)]
 fn count_traffic(dst: Option<&Allocation>, src: Option<&Allocation>, size: usize) {
     let is_one_pool = dst.zip(src).is_some_and(|(dst, src)| std::ptr::eq(dst.pool(), src.pool()));
     let is_host = |side: Option<&Allocation>| side.is_none_or(|side| side.place.host().is_some());
@@ -135,26 +134,30 @@ pub struct Copy<'a> {
 
 impl<'a> Copy<'a> {
     /// Both sides have the same extent.
-    #[inline]
+    #[inline(always)]
     pub fn new(mut dst: Side<'a>, mut src: Side<'a>) -> Self {
-        if dst.layout.size() > 0 {
-            Layout::simplify_pair(&mut dst.layout, &mut src.layout);
-        }
+        Layout::simplify_pair(&mut dst.layout, &mut src.layout);
         Self { route: Route::choose(dst.end(), src.end()), dst, src }
     }
 
     /// Runs `start` with the copy's uses, and accounts for it.
-    #[inline]
+    #[inline(always)]
     fn accounted(&self, start: impl FnOnce(&[Use]) -> Result) -> Result {
         let size = self.dst.layout.size();
         let _span = trace::span("transfer", size, || format!("{} to {}", self.src.name(), self.dst.name()));
-        let uses: SmallVec<[Use; 2]> =
-            [&self.src, &self.dst].into_iter().filter_map(|side| side.used.clone()).collect();
-        start(&uses).map(|()| count_traffic(self.dst.allocation(), self.src.allocation(), size))
+        let both;
+        let uses = match (&self.src.used, &self.dst.used) {
+            (Some(src), Some(dst)) => {
+                both = [src.clone(), dst.clone()];
+                &both
+            }
+            (None, one) | (one, None) => one.as_slice(),
+        };
+        start(uses).map(|()| count_traffic(self.dst.allocation(), self.src.allocation(), size))
     }
 
     /// Without a stream, returns when the copy is done. The caller's memory is free on return.
-    #[inline]
+    #[inline(always)]
     pub fn start(&self, stream: Option<&Stream>) -> Result {
         self.accounted(|uses| {
             check_stream(stream, uses)?;
@@ -183,6 +186,7 @@ impl<'a> Copy<'a> {
         ordered(src, None, || ordered(dst, Some(on), || self.route.run_staged(Some(on))))
     }
 
+    #[inline(never)]
     fn start_from_caller(&self, uses: &[Use], stream: &Stream) -> Result {
         if self.dst.layout.place.host().is_none() {
             return self.upload_after_source(uses, stream.timeline());
@@ -232,7 +236,7 @@ impl<'a> Copy<'a> {
 ///
 /// # Safety
 /// `host` is valid for the range's size until this returns.
-#[inline]
+#[inline(always)]
 pub unsafe fn copy_with_caller(
     direction: Direction,
     used: Use,

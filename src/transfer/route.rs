@@ -55,7 +55,7 @@ pub struct Route<'a> {
 }
 
 impl<'a> Route<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn choose(dst: End<'a>, src: End<'a>) -> Self {
         let way = match (dst.is_host(), src.is_host()) {
             (true, true) => Way::Within(Engine::native()),
@@ -124,6 +124,7 @@ impl<'a> Route<'a> {
     }
 
     /// Through staging, so that a host source is free on return even if work stays on `on`.
+    #[inline(never)]
     pub fn run_staged(&self, on: Option<&Timeline>) -> Result {
         let (engine, direction) = match self.way {
             Way::Bus(engine, direction) => (engine, direction),

@@ -15,6 +15,11 @@ pub fn copy_box(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
         // SAFETY: both are valid, apart, and not empty.
         return unsafe { lane.queue.copy(dst.place, src.place, dst.size()) };
     }
+    copy_rows(lane, dst, src)
+}
+
+#[inline(never)]
+fn copy_rows(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
     // Drivers may refuse a box whose last row ends with the buffer, since its pitch would not fit.
     try_box(lane, dst, src, || {
         let (size, width) = (dst.size(), dst.extent[0]);

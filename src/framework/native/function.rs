@@ -1,7 +1,7 @@
 //! C functions as kernels, spread over the cores.
 
 use super::queue::NativeQueue;
-use crate::error::{Result, try_with_capacity};
+use crate::error::{Error, Result};
 use crate::framework::{Arg, Function, Grid, Limits, Queue, Signature, concrete};
 use crate::workers;
 use smallvec::SmallVec;
@@ -63,11 +63,12 @@ impl Function for NativeFunction {
     }
 }
 
+/// An argument whose bytes, if it has any of its own, each thread keeps in its frame.
+#[derive(Clone, Copy)]
 enum Bound {
     Memory(usize),
-    /// The first line in `Launch::values`.
+    /// The next this many bytes of `Launch::values`.
     Value(usize),
-    /// The first line in a thread's scratch.
     Local(usize),
 }
 
@@ -75,51 +76,52 @@ enum Bound {
 struct Launch {
     function: NativeFn,
     grid: Grid,
-    args: SmallVec<[Bound; 8]>,
-    values: SmallVec<[Line; 4]>,
-    scratch_lines: usize,
+    args: SmallVec<[Bound; 6]>,
+    values: SmallVec<[u8; 32]>,
+    frame_lines: usize,
+}
+
+fn no_memory<E>(_: E) -> Error {
+    error!(OutOfMemory, "no host memory for the values and local memory")
 }
 
 impl Launch {
+    #[inline]
     fn new(function: NativeFn, grid: &Grid, args: &[Arg]) -> Result<Self> {
         let mut launch =
-            Self { function, grid: *grid, args: SmallVec::new(), values: SmallVec::new(), scratch_lines: 0 };
+            Self { function, grid: *grid, args: SmallVec::new(), values: SmallVec::new(), frame_lines: 0 };
         for arg in args {
-            let bound = match *arg {
-                Arg::Memory(address) => Bound::Memory(address),
-                Arg::Value(bytes) => Bound::Value(launch.keep(bytes)?),
-                Arg::Local(size) => {
-                    launch.scratch_lines += lines(size);
-                    Bound::Local(launch.scratch_lines - lines(size))
+            let (bound, size) = match *arg {
+                Arg::Memory(address) => (Bound::Memory(address), 0),
+                Arg::Local(size) => (Bound::Local(size), size),
+                Arg::Value(bytes) => {
+                    launch.values.try_reserve(bytes.len()).map_err(no_memory)?;
+                    launch.values.extend_from_slice(bytes);
+                    (Bound::Value(bytes.len()), bytes.len())
                 }
             };
             launch.args.push(bound);
+            launch.frame_lines += lines(size);
         }
         Ok(launch)
     }
 
-    fn keep(&mut self, value: &[u8]) -> Result<usize> {
-        let first = self.values.len();
-        self.values
-            .try_reserve(lines(value.len()))
-            .map_err(|_| error!(OutOfMemory, "no host memory for a value"))?;
-        self.values.extend(value.chunks(size_of::<Line>()).map(|chunk| {
-            let mut line = [0; size_of::<Line>()];
-            line[..chunk.len()].copy_from_slice(chunk);
-            Line(line)
-        }));
-        Ok(first)
-    }
-
-    /// Runs the tiles that `claim` hands out, with scratch of this thread's own.
+    /// Runs the tiles that `claim` hands out.
     fn work(&self, tiling: &Tiling, mut claim: impl FnMut() -> Option<usize>) -> Result {
-        let mut scratch = try_with_capacity::<Line>(self.scratch_lines)?;
-        let pointer = |arg: &Bound| match *arg {
-            Bound::Memory(address) => address as *mut c_void,
-            Bound::Value(line) => self.values.as_ptr().wrapping_add(line).cast_mut().cast(),
-            Bound::Local(line) => scratch.as_mut_ptr().wrapping_add(line).cast(),
-        };
-        let pointers: SmallVec<[_; 8]> = self.args.iter().map(pointer).collect();
+        let (mut frame, mut pointers) = (SmallVec::<[Line; 4]>::new(), SmallVec::<[*mut c_void; 8]>::new());
+        frame.try_reserve_exact(self.frame_lines).map_err(no_memory)?;
+        let (mut free, mut value) = (frame.as_mut_ptr(), self.values.as_ptr());
+        for arg in &self.args {
+            pointers.push(if let Bound::Memory(address) = *arg { address as _ } else { free.cast() });
+            if let Bound::Value(size) = *arg {
+                // SAFETY: `new` counted this argument into both the values and the frame.
+                unsafe { free.cast::<u8>().copy_from_nonoverlapping(value, size) };
+                value = value.wrapping_add(size);
+            }
+            if let Bound::Value(size) | Bound::Local(size) = *arg {
+                free = free.wrapping_add(lines(size));
+            }
+        }
         while let Some(tile) = claim() {
             let (begin, end) = tiling.bounds(tile);
             // SAFETY: whoever launched it vouches for the function, and the pointers outlive the call.
@@ -140,7 +142,7 @@ impl Launch {
         let tiles = tiling.cuts.iter().product();
         let (next, is_shared) = (AtomicUsize::new(0), AtomicBool::new(false));
         let claim = || Some(next.fetch_add(1, Relaxed)).filter(|tile| *tile < tiles);
-        // A helper without room for scratch leaves its tiles to the others.
+        // A helper without room for its frame leaves its tiles to the others.
         workers::with_crew(&|| drop(self.work(&tiling, claim)), |crew| {
             let share_if_worth = |seconds: f32| {
                 if seconds > WORTH_SHARING_SECONDS && !is_shared.swap(true, Relaxed) {
