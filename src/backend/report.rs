@@ -18,13 +18,10 @@ impl Entry {
         Self { size, kind: if space == Space::Pinned { "pinned" } else { "memory" }, label: None }
     }
 
-    pub fn of(allocation: &Allocation) -> Self {
-        let plain = Self::unlabelled(allocation.size, allocation.space);
-        Self {
-            kind: if allocation.is_adopted() { "adopted" } else { plain.kind },
-            label: allocation.label(),
-            ..plain
-        }
+    /// None while the allocation is locked.
+    pub fn try_of(allocation: &Allocation) -> Option<Self> {
+        let (plain, label) = (Self::unlabelled(allocation.size, allocation.space), allocation.try_label()?);
+        Some(Self { kind: if allocation.is_adopted() { "adopted" } else { plain.kind }, label, ..plain })
     }
 }
 

@@ -7,7 +7,8 @@ use super::handles::*;
 use crate::backend::{Backend, Entry, Mem, Selection, report};
 use crate::error::Result;
 use crate::memory::Pool;
-use crate::tensor::{Backing, Site};
+use crate::sync::Backoff;
+use crate::tensor::{Backing, Operand, Site};
 use std::collections::HashSet;
 use std::ffi::c_char;
 use std::sync::Arc;
@@ -148,23 +149,28 @@ pub unsafe extern "C" fn co_backend_get_stats(backend: co_backend, out: *mut co_
     })
 }
 
-/// The allocations of `pool` that memory handles hold, each once.
+/// The allocations of `pool` that memory handles hold, each once. It takes no reference to any, which
+/// would make a `co_free` on another thread leave its work to this one.
 fn memory_of(pool: &Pool) -> Vec<Entry> {
     let mut seen = HashSet::new();
     let entry = |handle| {
-        let mut slot = MEMS.lock(handle).ok()?;
-        let allocation = match slot.value() {
-            Mem::Bare(block) => {
-                return std::ptr::eq(block.pool(), pool).then(|| Entry::unlabelled(block.size, block.space));
+        let mut backoff = Backoff::default();
+        loop {
+            match MEMS.lock(handle).ok()?.value() {
+                Mem::Bare(block) if std::ptr::eq(block.pool(), pool) => {
+                    return Some(Entry::unlabelled(block.size, block.space));
+                }
+                Mem::Shared(Operand { backing: Backing::Allocation(held), .. })
+                    if std::ptr::eq(held.pool(), pool) =>
+                {
+                    if let Some(entry) = Entry::try_of(held) {
+                        return seen.insert(Arc::as_ptr(held)).then_some(entry);
+                    }
+                }
+                _ => return None,
             }
-            Mem::Shared(operand) => match &operand.backing {
-                Backing::Allocation(allocation) => allocation.clone(),
-                Backing::Loan(_) => return None,
-            },
-        };
-        drop(slot);
-        (std::ptr::eq(allocation.pool(), pool) && seen.insert(Arc::as_ptr(&allocation)))
-            .then(|| Entry::of(&allocation))
+            backoff.pause();
+        }
     };
     MEMS.handles().filter_map(entry).collect()
 }

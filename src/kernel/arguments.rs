@@ -2,10 +2,12 @@
 
 use crate::error::{Result, Status};
 use crate::framework::{Arg, Framework, Layout, Owner, Parameter, Signature};
+use crate::intervals::overlap;
 use crate::memory::{Access, Allocation, Engine, Lane, Use, View};
 use crate::tensor::{Backing, BriefLoan, Loan, Operand, Site, Tensor};
 use crate::transfer::copy_box;
 use smallvec::SmallVec;
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 pub enum Argument<'a> {
@@ -113,9 +115,11 @@ fn check_memory(operand: &Operand, access: Access, engine: &Arc<Engine>) -> Resu
 }
 
 /// A launch's hold on one tensor argument, or on memory that is a loan.
+#[derive(Default)]
 struct Hold<'a> {
-    view: Option<View>,
+    /// Dropped first: the view keeps it from moving before its write has taken effect.
     loan: Option<BriefLoan<'a>>,
+    view: Option<View>,
 }
 
 #[derive(Default)]
@@ -128,19 +132,50 @@ impl<'a> Holds<'a> {
             match arg {
                 Argument::Tensor(tensor, access) => match tensor.reserve_again(site, *access) {
                     Some((loan, view)) => self.0.push(Hold { view: Some(view), loan: Some(loan) }),
-                    None => {
-                        // This loan may have to move an earlier one, which a view would prevent.
-                        self.0.iter_mut().for_each(|hold| hold.view = None);
-                        self.0.push(Hold { view: None, loan: Some(tensor.reserve(site, *access)?) });
-                    }
+                    None => return self.take_anew(args, site),
                 },
                 Argument::Memory(Operand { backing: Backing::Loan(_), .. }, _) => {
-                    self.0.push(Hold { view: None, loan: None })
+                    self.0.push(Hold::default())
                 }
                 _ => {}
             }
         }
         Ok(())
+    }
+
+    /// Takes no views yet, since a later loan may have to move an earlier one.
+    #[inline(never)]
+    fn take_anew(&mut self, args: &'a [Argument], site: &Arc<Site>) -> Result {
+        let held = args.iter().filter(|arg| {
+            matches!(
+                arg,
+                Argument::Tensor(..) | Argument::Memory(Operand { backing: Backing::Loan(_), .. }, _)
+            )
+        });
+        let tensor = |(index, arg): (usize, &'a Argument)| {
+            if let Argument::Tensor(tensor, access) = arg { Some((index, &**tensor, *access)) } else { None }
+        };
+        let mut tensors: SmallVec<[_; 8]> = held.clone().enumerate().filter_map(tensor).collect();
+        // What is fetched comes before what is overwritten, and a whole before its slices.
+        tensors.sort_by_key(|(_, tensor, access)| (*access == Access::Discard, Reverse(tensor.range.len())));
+        let reserve = |holds: &mut Self| -> Result {
+            holds.0 = held.clone().map(|_| Hold::default()).collect();
+            tensors.iter().try_for_each(|(index, tensor, access)| {
+                tensor.reserve(site, *access).map(|loan| holds.0[*index].loan = Some(loan))
+            })
+        };
+        // Room for one argument must not be made by evicting another.
+        tensors.iter().for_each(|(_, tensor, _)| tensor.touch(site));
+        match reserve(self) {
+            Err(error) if error.status() == Status::OutOfMemory => {
+                self.0.clear();
+                tensors
+                    .iter()
+                    .try_for_each(|(_, tensor, _)| tensor.leave_larger_rooms(site))
+                    .and_then(|()| reserve(self))
+            }
+            result => result,
+        }
     }
 
     /// The use of each memory and tensor argument.
@@ -198,14 +233,14 @@ pub fn with_driver_args(
     uses: &[Use],
     launch: impl FnOnce(&[Arg]) -> Result,
 ) -> Result {
-    let (mut owners, mut stand_ins, mut uses) = (Vec::<Owner>::new(), Vec::new(), uses.iter());
+    let (mut owners, mut stand_ins, mut remaining) = (Vec::<Owner>::new(), Vec::new(), uses.iter());
     let mut passed = SmallVec::<[Arg; 8]>::new();
     for arg in args {
         passed.push(match arg {
             Argument::Value(bytes) => Arg::Value(bytes),
             Argument::Local(size) => Arg::Local(*size),
             _ => {
-                let used = uses.next().expect("each has a use");
+                let used = remaining.next().expect("each has a use");
                 Arg::Memory(match used.expose_to(&*lane.engine.context) {
                     Ok((raw, None)) => raw,
                     Ok((raw, Some(owner))) => {
@@ -213,7 +248,7 @@ pub fn with_driver_args(
                         raw
                     }
                     Err(error) if error.status() == Status::Unsupported => {
-                        stand_in(lane, used, &mut stand_ins)?
+                        stand_in(lane, used, uses, &mut stand_ins)?
                     }
                     Err(error) => return Err(error),
                 })
@@ -228,8 +263,22 @@ pub fn with_driver_args(
 }
 
 #[cold]
-fn stand_in(lane: &Lane, used: &Use, stand_ins: &mut Vec<StandIn>) -> Result<usize> {
+fn stand_in(lane: &Lane, used: &Use, uses: &[Use], stand_ins: &mut Vec<StandIn>) -> Result<usize> {
     let (original, writes) = (Layout::linear(used.place(), used.range.len()), used.access.writes());
+    // Copying it back would undo what the kernel wrote through the other.
+    let is_rival = |other: &&Use| {
+        let is_overlapping =
+            std::ptr::eq(other.allocation, used.allocation) && overlap(&other.range, &used.range);
+        writes && other.access.writes() && is_overlapping && other.range != used.range
+    };
+    if let Some(other) = uses.iter().find(is_rival) {
+        let (device, bytes) = (lane.engine.device, &used.range);
+        return Err(error!(
+            Unsupported,
+            "{device} cannot align bytes {bytes:?}, which overlap bytes {:?} that the kernel also writes",
+            other.range
+        ));
+    }
     if let Some(twin) = stand_ins.iter_mut().find(|twin| twin.original == original) {
         twin.writes |= writes;
         return Ok(twin.raw);

@@ -30,7 +30,13 @@ pub struct Program {
 impl Program {
     pub fn build(site: Arc<Site>, language: Language, code: &[u8], options: &str) -> Result<Self> {
         let options = options.trim_start_matches('\u{feff}');
-        Ok(Self { code: site.engine().context.build(language, code, options)?, site })
+        let code = site.engine().context.build(language, code, options)?;
+        // The first real compilations register the compiler's exit handlers, and ours must run before.
+        static BUILDS: AtomicU64 = AtomicU64::new(0);
+        if language == Language::OpenClC && BUILDS.fetch_add(1, Relaxed) < 32 {
+            crate::process::at_exit(crate::stream::drain_at_exit);
+        }
+        Ok(Self { code, site })
     }
 
     pub fn kernel(&self, name: &CStr) -> Result<Kernel> {

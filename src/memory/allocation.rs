@@ -87,6 +87,11 @@ impl Allocation {
         self.state.lock().label.clone()
     }
 
+    /// It never blocks, so a shard may be held.
+    pub fn try_label(&self) -> Option<Option<Box<str>>> {
+        self.state.try_lock().map(|state| state.label.clone())
+    }
+
     pub fn set_label(&self, label: Option<Box<str>>) {
         self.state.lock().label = label;
     }

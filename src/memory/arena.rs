@@ -27,6 +27,8 @@ struct Node {
     /// The neighbours in the bin; `next` also chains spare nodes.
     previous: u32,
     next: u32,
+    /// How many units from its start `pending` matters for.
+    pending_units: u32,
     pending: Point,
 }
 
@@ -150,6 +152,7 @@ impl Arena {
             higher,
             previous,
             next,
+            pending_units: 0,
             pending,
         });
         self.spare = self.nodes.len() as u32 - 1;
@@ -176,6 +179,7 @@ impl Arena {
         let has_room = self.has_spare_node();
         if has_room {
             let first = self.add_range(address, (size / ALIGNMENT) as u32, [NONE; 2], Point::NONE);
+            self.nodes[first as usize].pending_units = 0;
             self.slabs.push(first);
             self.size += size;
         }
@@ -199,8 +203,10 @@ impl Arena {
         let (address, left, higher, pending) = (node.address, node.units - units, node.higher, node.pending);
         if left > 0 {
             (node.units, node.higher) = (units, self.spare);
-            let was_stray = node.is_stray;
+            let (was_stray, pending_units) = (node.is_stray, node.pending_units.saturating_sub(units));
+            let pending = if pending_units > 0 { pending } else { Point::NONE };
             let rest = self.add_range(address + units as usize * ALIGNMENT, left, [index, higher], pending);
+            self.nodes[rest as usize].pending_units = pending_units;
             if was_stray {
                 self.note_stray(rest);
             }
@@ -211,7 +217,9 @@ impl Arena {
 
     #[inline(always)]
     pub fn free(&mut self, index: u32, pending: Point) {
-        self.used -= self.nodes[index as usize].units as usize * ALIGNMENT;
+        let node = &mut self.nodes[index as usize];
+        node.pending_units = if pending.is_none() { 0 } else { node.units };
+        self.used -= node.units as usize * ALIGNMENT;
         self.merge_and_list(index, pending);
     }
 
@@ -243,9 +251,12 @@ impl Arena {
     #[inline(always)]
     fn absorb(&mut self, kept: u32, gone: u32) {
         let node = &mut self.nodes[gone as usize];
-        let (units, higher) = (node.units, node.higher);
+        let (units, higher, pending_units) = (node.units, node.higher, node.pending_units);
         node.next = std::mem::replace(&mut self.spare, gone);
         let node = &mut self.nodes[kept as usize];
+        if pending_units > 0 {
+            node.pending_units = node.units + pending_units;
+        }
         (node.units, node.higher) = (node.units + units, higher);
         if let Some(higher) = self.nodes.get_mut(higher as usize) {
             higher.lower = kept;
@@ -282,7 +293,7 @@ impl Arena {
                 if let Some(node) =
                     self.nodes.get_mut(index as usize).filter(|node| node.is_free && is_over(node.pending))
                 {
-                    node.pending = Point::NONE;
+                    (node.pending, node.pending_units) = (Point::NONE, 0);
                 }
             }
         }

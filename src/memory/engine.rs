@@ -13,8 +13,8 @@ use once_cell::sync::OnceCell;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
-/// Staging holds at most this many slabs of `LARGEST_STAGING` bytes.
-const STAGING_SLABS: usize = 4;
+/// Each slab holds the largest ring and a few small leases, and all of them less than 128 MiB.
+const STAGING: Policy = Policy::Fixed { slab: LARGEST_STAGING + (8 << 20), slabs: 3 };
 
 /// Device memory that two frameworks have open, kept by the one that imported it.
 #[derive(Default)]
@@ -62,11 +62,7 @@ impl Engine {
         Arc::new(Self {
             device,
             bridge: Mutex::default(),
-            staging: Heap::new(
-                context.clone(),
-                Space::Pinned,
-                Policy::Fixed { slab: LARGEST_STAGING, slabs: STAGING_SLABS },
-            ),
+            staging: Heap::new(context.clone(), Space::Pinned, STAGING),
             scratch: Heap::new(context.clone(), Space::Device, Policy::Growing { limit: None }),
             spare_queues: SpinLock::default(),
             default_stream: OnceCell::new(),
@@ -142,10 +138,14 @@ impl Engine {
         self.release_idle(Patience::Poll);
     }
 
+    pub(super) fn trim_pools(&self, patience: Patience) {
+        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
+        pools.iter().for_each(|pool| pool.release_idle(patience));
+    }
+
     /// Returns all idle memory on the device to the driver, for a pool that it refused.
     pub(super) fn trim_all(&self) {
-        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
-        pools.iter().for_each(|pool| pool.trim());
+        self.trim_pools(Patience::Wait);
         self.release_idle(Patience::Wait);
     }
 }

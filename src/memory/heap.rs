@@ -21,6 +21,7 @@ const PAGE: usize = 2 << 20;
 const USUAL_SLAB: usize = 16 << 20;
 /// Idle whole buffers may add this much to twice the peak.
 const IDLE_ALLOWANCE: usize = 64 << 20;
+const DEFERRAL_ALLOWANCE: usize = 256 << 20;
 const DEFERRALS_PER_REAP: usize = 256;
 
 /// Where in a heap a block is.
@@ -217,6 +218,15 @@ impl Heap {
         if let Some(grant) = self.reuse(size).or_else(|| tidied(Patience::Poll)).or_else(borrowed) {
             return Ok(grant);
         }
+        while patience == Patience::Wait
+            && let Some(oldest) = self.excess_deferral()
+        {
+            oldest.settle();
+            self.take_back(oldest);
+            if let Some(grant) = tidied(Patience::Poll) {
+                return Ok(grant);
+            }
+        }
         match self.grow(size) {
             Err(error) if error.status() == Status::OutOfMemory => {}
             result => return result,
@@ -227,6 +237,13 @@ impl Heap {
         }
         self.trim(patience);
         self.grow(size).or_else(|_| self.add_whole(size, size))
+    }
+
+    /// What to wait for rather than grow, where memory is freed faster than its work runs.
+    fn excess_deferral(&self) -> Option<Point> {
+        let store = self.store.lock();
+        let is_excess = store.deferred_bytes > DEFERRAL_ALLOWANCE.max(self.reserved.load(Relaxed) / 2);
+        is_excess.then(|| store.deferred_points().first().copied()).flatten()
     }
 
     #[cold]
@@ -362,16 +379,23 @@ impl Heap {
             if over.is_empty() {
                 return;
             }
-            for mut deferred in over.into_iter().flat_map(|point| self.store.lock().take_deferred(point)) {
-                match deferred.others.pop() {
-                    Some(next) => self.store.lock().defer(next, deferred),
-                    None => {
-                        budget = budget.saturating_sub(deferred.size);
-                        self.put_back(deferred.spot, Point::NONE);
-                    }
+            budget = budget.saturating_sub(over.into_iter().map(|point| self.take_back(point)).sum());
+        }
+    }
+
+    /// Passes on what waited for `over`, and returns how many bytes that has freed.
+    fn take_back(&self, over: Point) -> usize {
+        let (taken, mut freed) = (self.store.lock().take_deferred(over), 0);
+        for mut deferred in taken {
+            match deferred.others.pop() {
+                Some(next) => self.store.lock().defer(next, deferred),
+                None => {
+                    freed += deferred.size;
+                    self.put_back(deferred.spot, Point::NONE);
                 }
             }
         }
+        freed
     }
 
     fn with_arena<R>(&self, index: usize, work: impl FnOnce(&mut Arena) -> R) -> Option<R> {

@@ -66,28 +66,35 @@ impl<'a> Lane<'a> {
         self.is_finished.set(true);
     }
 
-    fn lease(&self, heap: &'a Heap, size: usize, patience: Patience) -> Result<Place> {
-        let grant = heap.allocate(size, patience)?;
+    /// Never waits for other streams, which may themselves be waiting for this lane.
+    fn lease(&self, heap: &'a Heap, size: usize) -> Result<Place> {
+        let grant = heap.allocate(size, Patience::Poll).or_else(|error| {
+            self.wait_for_own_work().ok_or(error).and_then(|()| heap.allocate(size, Patience::Poll))
+        })?;
         self.leases.borrow_mut().push((heap, grant.spot, size));
         Ok(heap.place(grant.spot))
     }
 
-    /// Device memory until the lane's work is over.
-    pub fn scratch(&self, size: usize) -> Result<Place> {
-        if self.engine.scratch.deferred_bytes() > PENDING_SCRATCH {
-            self.engine.scratch.reap(Patience::Wait);
-        }
-        self.lease(&self.engine.scratch, size, Patience::Wait)
+    fn wait_for_own_work(&self) -> Option<()> {
+        self.timeline?.now().wait().ok()
     }
 
-    /// Pinned memory until the lane's work is over, if any is left. It never waits for other streams.
+    /// Device memory until the lane's work is over.
+    pub fn scratch(&self, size: usize) -> Result<Place> {
+        let scratch = &self.engine.scratch;
+        if scratch.deferred_bytes() > PENDING_SCRATCH {
+            scratch.reap(Patience::Poll);
+            (scratch.deferred_bytes() > PENDING_SCRATCH).then(|| self.wait_for_own_work());
+        }
+        self.lease(scratch, size).or_else(|_| {
+            self.engine.trim_pools(Patience::Poll);
+            self.lease(scratch, size)
+        })
+    }
+
+    /// Pinned memory until the lane's work is over, if any is left.
     pub fn staging(&self, size: usize) -> Option<usize> {
-        let lease = || {
-            self.lease(&self.engine.staging, size.next_multiple_of(STAGING_ALIGNMENT), Patience::Poll).ok()
-        };
-        let after_own_work =
-            || self.timeline.and_then(|timeline| timeline.now().wait().ok()).and_then(|()| lease());
-        lease().or_else(after_own_work).map(Place::address)
+        self.lease(&self.engine.staging, size.next_multiple_of(STAGING_ALIGNMENT)).ok().map(Place::address)
     }
 
     /// Lets another framework's device reach staging memory too, if it can.

@@ -17,5 +17,5 @@ mod store;
 pub use allocation::{Allocation, View};
 pub use engine::{Bridge, Engine};
 pub use lane::{LARGEST_STAGING, Lane};
-pub use ordering::{Access, Use, has_conflicts, ordered, ordered_job};
+pub use ordering::{Access, Use, conflicts, ordered, ordered_job};
 pub use pool::{Block, Pool, PoolOwner, Request, Stats};

@@ -48,13 +48,14 @@ impl Use<'_> {
 
     #[inline]
     fn visit(&self, on: Option<&Timeline>, ends_raw_use: bool) -> Visit {
+        let ends_raw_use_off = on.filter(|_| ends_raw_use).map(Timeline::identity);
         let on = on.map_or(Handle::NONE, Timeline::handle);
         Visit {
             range: self.range.clone(),
             reach: self.reach(),
             writes: self.access.writes(),
             on,
-            ends_raw_use,
+            ends_raw_use_off,
         }
     }
 
@@ -104,7 +105,9 @@ impl<'a> Plan<'a> {
             if state.needs_zeroing && used.replaces_all() {
                 replaces_unzeroed = true;
             } else if state.needs_zeroing {
-                zero(used.allocation, &mut state, on)?;
+                // Zeros for the rest must not make other streams wait behind this one's backlog.
+                let is_partial = used.range.len() < used.allocation.size && state.hazards.is_empty();
+                zero(used.allocation, &mut state, on.filter(|_| !is_partial))?;
             }
             state.hazards.conflicts(used.visit(on, ends_raw_use), &mut self.points);
         }
@@ -171,13 +174,13 @@ pub fn ordered_job(
     plan.conclude(result)
 }
 
-/// Whether a blocking operation might have to wait. Asks no driver.
-pub fn has_conflicts(uses: &[Use]) -> bool {
+/// What a blocking operation might have to wait for. Asks no driver.
+pub fn conflicts(uses: &[Use]) -> Points {
     let mut points = Points::default();
     uses.iter().for_each(|used| {
         used.allocation.state.lock().hazards.conflicts(used.visit(None, false), &mut points)
     });
-    !points.is_empty()
+    points
 }
 
 impl Use<'_> {

@@ -61,8 +61,12 @@ impl Pool {
         self.on_device.capacity()
     }
 
+    pub(super) fn release_idle(&self, patience: Patience) {
+        self.heaps().for_each(|heap| heap.trim(patience));
+    }
+
     pub fn trim(&self) {
-        self.heaps().for_each(|heap| heap.trim(Patience::Wait));
+        self.release_idle(Patience::Wait);
         self.streams.sweep();
     }
 
@@ -170,7 +174,7 @@ impl Drop for PoolOwner {
             tally.is_closed = true;
             (0..tally.count).for_each(|_| std::mem::forget(self.share()));
         });
-        self.heaps().for_each(|heap| heap.trim(Patience::Poll));
+        self.release_idle(Patience::Poll);
         self.engine.remove_pool(&self.0);
     }
 }

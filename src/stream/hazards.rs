@@ -1,6 +1,6 @@
 //! Which queued work reads or writes which bytes of one allocation.
 //!
-//! Uses are kept by timeline, and a use is replaced only by a later one on the same timeline. So
+//! Uses are kept by timeline, and a use is replaced only by one that is known to run after it. So
 //! calls that race on the same bytes can never make an unfinished use be forgotten.
 
 use super::{Point, Points, Timeline};
@@ -10,6 +10,8 @@ use crate::shard::Shard;
 use rangemap::RangeMap;
 use smallvec::SmallVec;
 use std::ops::Range;
+
+const FEW_TRACKS: usize = 4;
 
 /// The latest tick that touched each byte.
 #[derive(Default)]
@@ -75,10 +77,13 @@ impl Track {
         if writes { &mut self.writes } else { &mut self.reads }
     }
 
+    fn recorded(&self) -> Point {
+        Point { timeline: self.timeline, tick: self.reads.latest.max(self.writes.latest) }
+    }
+
     /// The point behind all of its uses; `NONE` if they are known to be done.
     fn last(&self, held: &Shard) -> Point {
-        let recorded = Point { timeline: self.timeline, tick: self.reads.latest.max(self.writes.latest) };
-        if self.raw.is_empty() { recorded } else { Point::open(self.timeline) }.ended(held)
+        if self.raw.is_empty() { self.recorded() } else { Point::open(self.timeline) }.ended(held)
     }
 }
 
@@ -91,8 +96,9 @@ pub struct Visit {
     /// Its timeline, or `NONE` if the caller waits.
     pub on: Handle,
     /// After library work on another stream the caller must ask for its raw pointer again. That ends
-    /// the raw use, so that later work need not wait for all that follows it on its stream.
-    pub ends_raw_use: bool,
+    /// the raw use, so that later work need not wait for all that follows it on its stream. This is
+    /// the identity of the stream that such work is on.
+    pub ends_raw_use_off: Option<u64>,
 }
 
 #[derive(Default)]
@@ -129,7 +135,21 @@ impl Hazards {
         if ticks.latest <= timeline.done() {
             ticks.latest = 0;
         }
-        ticks.insert(reach, tick);
+        ticks.insert(reach.clone(), tick);
+        if writes && self.0.len() > FEW_TRACKS {
+            self.forget_superseded(timeline, tick, &reach);
+        }
+    }
+
+    /// Forgets the tracks that a write has waited for, and overwritten all of.
+    #[cold]
+    fn forget_superseded(&mut self, timeline: &Timeline, tick: u64, written: &Range<usize>) {
+        self.0.retain(|track| {
+            let is_within = [&track.reads, &track.writes]
+                .iter()
+                .all(|ticks| ticks.latest == 0 || covers(written, &ticks.hull));
+            !(track.raw.is_empty() && is_within && timeline.covers(tick, track.recorded()))
+        });
     }
 
     pub fn open_raw(&mut self, timeline: Handle, lender: Handle, range: Range<usize>, writes: bool) {
@@ -177,7 +197,11 @@ impl Hazards {
             let now = if raw.is_empty() { Point::NONE } else { Point::open(track.timeline).ended(&held) };
             points.add(now);
             for (lender, range, writes) in raw {
-                if visit.ends_raw_use && !now.is_none() && overlap(&range, &visit.range) {
+                let is_elsewhere = |identity| Timeline::identity_of(track.timeline, &held) != Some(identity);
+                if visit.ends_raw_use_off.is_some_and(is_elsewhere)
+                    && !now.is_none()
+                    && overlap(&range, &visit.range)
+                {
                     track.raw.remove(&range, lender);
                     track.ticks(writes).insert(range, now.tick);
                 }

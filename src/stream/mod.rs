@@ -41,7 +41,7 @@ impl Stream {
         siblings: Arc<AtomicUsize>,
         set: Arc<StreamSet>,
     ) -> Result<Self> {
-        let main = set.open(context, queue, siblings)?;
+        let main = set.open(context, queue, siblings, None)?;
         Ok(Self { main, companion: OnceCell::new(), is_exposed: false.into(), set })
     }
 
@@ -55,7 +55,14 @@ impl Stream {
         if self.main.context().device().framework == Framework::Native {
             return Some(&self.main);
         }
-        let open = || self.set.open(Arc::new(Native), Native.new_queue(Pace::Background)?, Arc::default());
+        let open = || {
+            self.set.open(
+                Arc::new(Native),
+                Native.new_queue(Pace::Background)?,
+                Arc::default(),
+                Some(&self.main),
+            )
+        };
         if self.is_exposed.load(Relaxed) {
             None
         } else {

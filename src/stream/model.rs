@@ -67,7 +67,7 @@ impl Queue for Lazy {
 
 fn lazy_timeline() -> (Arc<Timeline>, Arc<Counts>) {
     let counts = Arc::<Counts>::default();
-    (Timeline::open(Arc::new(Native), Box::new(Lazy(counts.clone())), Arc::default()).unwrap(), counts)
+    (Timeline::open(Arc::new(Native), Box::new(Lazy(counts.clone())), Arc::default(), None).unwrap(), counts)
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn racing_writes_and_closed_streams_forget_no_use() {
             spawn(move || {
                 let ((timeline, counts), mut points) = (lazy_timeline(), Points::default());
                 let (reach, on) = (range.clone(), timeline.handle());
-                let visit = Visit { range: range.clone(), reach, writes: true, on, ends_raw_use: true };
+                let visit = Visit { range: range.clone(), reach, writes: true, on, ends_raw_use_off: None };
                 hazards.lock().conflicts(visit, &mut points);
                 points.iter().for_each(|point| timeline.wait_for(*point).unwrap());
                 counts.queued.fetch_add(1, SeqCst);

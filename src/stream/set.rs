@@ -2,7 +2,7 @@
 
 use super::{Point, Points, Timeline};
 use crate::error::Result;
-use crate::framework::{Context, Owner, Queue};
+use crate::framework::{Context, Owner, Queue, insist};
 use crate::sync::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,6 +14,8 @@ struct Members {
     closed: Vec<Arc<Timeline>>,
     /// Things that queued work still needs.
     retained: Vec<(Points, Owner)>,
+    /// How many of both the last sweep left.
+    unswept: usize,
 }
 
 /// Dropping it waits for what is left.
@@ -26,12 +28,13 @@ impl StreamSet {
         context: Arc<dyn Context>,
         queue: Box<dyn Queue>,
         siblings: Arc<AtomicUsize>,
+        serves: Option<&Timeline>,
     ) -> Result<Arc<Timeline>> {
         static EXIT_HANDLERS: [std::sync::Once; 3] = [const { std::sync::Once::new() }; 3];
         // For an exit from another thread than the main one. Once for each driver, since a handler runs before those that were registered earlier.
         EXIT_HANDLERS[context.device().framework as usize]
             .call_once(|| crate::process::at_exit(super::drain_at_exit));
-        let timeline = Timeline::open(context, queue, siblings)?;
+        let timeline = Timeline::open(context, queue, siblings, serves)?;
         self.0.lock().open.insert(timeline.handle().0, timeline.clone());
         Ok(timeline)
     }
@@ -42,13 +45,24 @@ impl StreamSet {
         members.open.remove(&timeline.handle().0);
         members.closed.push(timeline.clone());
         drop(members);
-        self.sweep();
+        self.sweep_if_due();
     }
 
     /// Drops `owner` some time after `points` are over.
     pub fn retain(&self, points: Points, owner: Owner) {
         self.0.lock().retained.push((points, owner));
-        self.sweep();
+        self.sweep_if_due();
+    }
+
+    /// Keeps the cost flat behind a busy stream, where a sweep finds nothing.
+    fn sweep_if_due(&self) {
+        let members = self.0.lock();
+        let is_due =
+            members.unswept < 8 || members.closed.len() + members.retained.len() >= 2 * members.unswept;
+        drop(members);
+        if is_due {
+            self.sweep();
+        }
     }
 
     /// Lets go of what has finished.
@@ -57,17 +71,22 @@ impl StreamSet {
         let closed: Vec<_> = members.closed.extract_if(.., |timeline| timeline.end().is_over()).collect();
         let is_over = |(points, _): &mut (Points, Owner)| points.iter().all(|point| point.is_over());
         let _released: Vec<_> = members.retained.extract_if(.., is_over).collect();
+        members.unswept = members.closed.len() + members.retained.len();
         drop(members);
         closed.iter().for_each(|timeline| timeline.forget());
     }
 
-    /// Waits for everything queued so far, and reports the first failure.
+    /// Waits for everything queued so far, and reports the first failure. That of a closed timeline
+    /// is reported only once.
     pub fn synchronize(&self) -> Result {
         let members = self.0.lock();
-        let open = members.open.values().map(|timeline| timeline.now());
-        let points: Vec<Point> = open.chain(members.closed.iter().map(|timeline| timeline.end())).collect();
+        let (open, closed): (Vec<_>, _) =
+            (members.open.values().map(|timeline| timeline.now()).collect(), members.closed.clone());
         drop(members);
-        let results: Vec<_> = points.into_iter().map(Point::wait).collect();
+        let mut results: Vec<_> = open.into_iter().map(Point::wait).collect();
+        for timeline in closed {
+            results.push(insist(|| timeline.end().wait()).inspect_err(|_| timeline.forget()));
+        }
         self.sweep();
         results.into_iter().collect()
     }

@@ -6,10 +6,12 @@
 
 use crate::error::Result;
 use crate::framework::{Context, Fence, Framework, Queue, insist};
+use crate::process::PerProcess;
 use crate::registry::{Handle, Kind, SharedRegistry};
 use crate::shard::Shard;
 use crate::sync::{AtomicU64, Mutex, poll};
 use crate::trace;
+use once_cell::sync::OnceCell;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -70,6 +72,11 @@ impl Point {
     /// May ask the driver. Work that failed counts as not over, so that only `settle` gives it up.
     pub fn is_over(self) -> bool {
         TIMELINES.find(self.timeline).is_none_or(|timeline| timeline.has_reached(self.tick).unwrap_or(false))
+    }
+
+    /// None if its work is done.
+    pub fn framework(self) -> Option<Framework> {
+        TIMELINES.peek(self.timeline, &Shard::mine()).map(|timeline| timeline.context.device().framework)
     }
 
     pub fn wait(self) -> Result {
@@ -151,6 +158,8 @@ enum Asker {
 
 pub struct Timeline {
     handle: Handle,
+    /// Equal for timelines that the caller sees as one stream.
+    identity: u64,
     clock: AtomicU64,
     done: AtomicU64,
     /// Someone has had to wait for a fence that was recorded late.
@@ -162,20 +171,24 @@ pub struct Timeline {
 }
 
 impl Timeline {
+    /// A companion takes the identity of the timeline that it serves.
     pub(super) fn open(
         context: Arc<dyn Context>,
         queue: Box<dyn Queue>,
         siblings: Arc<AtomicUsize>,
+        serves: Option<&Self>,
     ) -> Result<Arc<Self>> {
+        // CUDA has two names for its legacy stream, 0 and 1.
+        let identity = serves.map(Self::identity).or_else(|| queue.raw().ok().map(|raw| raw.max(1) as u64));
         let mut parts = Some((context, queue, siblings));
         TIMELINES.insert_with(|handle| {
             let (context, queue, siblings) = parts.take().expect("called once");
             siblings.fetch_add(1, Relaxed);
-            let (clock, done) = (AtomicU64::new(0), AtomicU64::new(0));
             Self {
                 handle,
-                clock,
-                done,
+                identity: identity.unwrap_or(handle.0),
+                clock: AtomicU64::new(0),
+                done: AtomicU64::new(0),
                 is_watched: false.into(),
                 siblings,
                 marks: Mutex::default(),
@@ -183,6 +196,20 @@ impl Timeline {
                 context,
             }
         })
+    }
+
+    #[inline]
+    pub fn identity(&self) -> u64 {
+        self.identity
+    }
+
+    pub(super) fn identity_of(handle: Handle, held: &Shard) -> Option<u64> {
+        TIMELINES.peek(handle, held).map(|timeline| timeline.identity)
+    }
+
+    /// Whether the point with this tick is behind `other` too.
+    pub(super) fn covers(&self, tick: u64, other: Point) -> bool {
+        waited_at(&self.marks.lock().waits, other).is_some_and(|waited| waited <= tick)
     }
 
     /// Makes the last mark. The queue is not used again, so a borrowed one may go.
@@ -348,7 +375,8 @@ impl Timeline {
 /// Gives threads that run queued work on the CPU time to finish before the process takes their
 /// drivers apart. CUDA copes by itself, and work that is stuck must not keep the process alive.
 pub extern "C" fn drain_at_exit() {
-    let deadline = Instant::now() + Duration::from_secs(4);
+    static DEADLINE: PerProcess<OnceCell<Instant>> = PerProcess::new();
+    let deadline = *DEADLINE.get().get_or_init(|| Instant::now() + Duration::from_secs(4));
     for timeline in TIMELINES.handles().filter_map(|handle| TIMELINES.find(handle)) {
         if timeline.context.device().framework != Framework::Cuda {
             let tick = timeline.now().tick;

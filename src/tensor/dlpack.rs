@@ -5,7 +5,7 @@ use super::storage::Storage;
 use super::{Dtype, Loan, MAX_RANK, Site, Tensor, size_of_shape};
 use crate::error::{Result, catch_panic};
 use crate::framework::{Framework, Place, Space};
-use crate::memory::{Access, Allocation, Use, View};
+use crate::memory::{Access, Allocation, Use};
 use crate::process;
 use crate::registry::Handle;
 use crate::stream::Stream;
@@ -51,8 +51,7 @@ struct Export {
     shape: Vec<i64>,
     strides: Vec<i64>,
     epoch: u32,
-    view: View,
-    _loan: Loan,
+    loan: Loan,
 }
 
 impl Export {
@@ -64,7 +63,8 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
-        self.view.allocation.end_raw_use(self.lender(), self.view.offset..self.view.offset + self.view.size);
+        let view = self.loan.view(false);
+        view.allocation.end_raw_use(self.lender(), view.offset..view.offset + view.size);
     }
 }
 
@@ -118,8 +118,8 @@ pub fn export(
         strides: std::ptr::null(),
         byte_offset,
     };
-    let export = Box::new(Export { managed, shape, strides, epoch: process::epoch(), view, _loan: loan });
-    let used = export.view.all(access)?;
+    let export = Box::new(Export { managed, shape, strides, epoch: process::epoch(), loan });
+    let used = view.all(access)?;
     match device_type {
         CPU => used.wait()?,
         // The consumer may read it on the host as well as on its stream.

@@ -1,21 +1,32 @@
 //! A range of a tensor that stays on one site until the loan is dropped.
 
 use super::rooms::Pace;
+use super::site::PARKED;
 use super::storage::{Room, RoomKey, State, Steady, Storage, room_request};
 use super::{Site, Tensor};
 use crate::error::Result;
+use crate::intervals::covers;
 use crate::memory::{Access, Allocation, View};
 use std::borrow::Borrow;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+#[derive(Clone)]
 pub struct LoanRecord {
     pub room: RoomKey,
     /// The address of the room's site.
     pub site: usize,
     pub writes: bool,
     /// The caller has its address, so it cannot move to another room.
-    is_fixed: bool,
+    pub is_fixed: bool,
+}
+
+pub struct Lent {
+    id: u64,
+    pub range: Range<usize>,
+    pub record: LoanRecord,
 }
 
 /// `S` holds the storage: a launch only borrows it.
@@ -43,7 +54,7 @@ impl State {
             LoanRecord { room: key.clone(), site: site_address, writes, is_fixed: false },
         );
         let room = self.room(&key);
-        (room.loans, room.last_used) = (room.loans + 1, site.tick());
+        room.loans += 1;
         (id, room)
     }
 
@@ -167,54 +178,90 @@ impl<S: Borrow<Storage>> Drop for Loan<S> {
     fn drop(&mut self) {
         let mut state = self.storage.borrow().state.lock();
         if let Some(record) = state.loans.remove(&self.range, self.id) {
-            state.room(&record.room).loans -= 1;
             if self.commits_on_drop {
                 state.commit(&record.room, &self.range, true);
             }
+            state.leave(&record.room);
         }
     }
 }
 
 impl State {
-    fn loans_in(&self, key: &RoomKey, mut visit: impl FnMut(u64, &Range<usize>, &LoanRecord)) {
-        self.loans.overlapping(&key.range, |id, range, loan| {
-            if loan.room == *key {
-                visit(id, range, loan);
-            }
-        });
+    /// Ends one loan's stay in a room.
+    #[inline(always)]
+    fn leave(&mut self, key: &RoomKey) {
+        let room = self.room(key);
+        (room.loans, room.last_used) = (room.loans - 1, room.site.tick());
+        if room.loans == 0 && (room.listing.0 == PARKED || room.site.is_departing.load(Relaxed)) {
+            self.reconsider(key);
+        }
     }
 
-    pub(super) fn check_loans_can_leave(&self, key: &RoomKey) -> Result {
-        let mut fixed = None;
-        self.loans_in(key, |_, range, loan| fixed = fixed.take().or(loan.is_fixed.then(|| range.clone())));
-        fixed.map_or(Ok(()), |range| {
-            Err(error!(
+    /// The loans that must share a room with a request: those that conflict with it, with those, and
+    /// so on.
+    pub(super) fn loans_bound_to(
+        &self,
+        range: &Range<usize>,
+        site: &Arc<Site>,
+        writes: bool,
+    ) -> Result<Vec<Lent>> {
+        let (mut bound, mut seen, mut request) =
+            (Vec::<Lent>::new(), BTreeSet::new(), Some((range.clone(), writes)));
+        let mut followed = 0;
+        while let Some((reach, reach_writes)) = request {
+            self.loans.overlapping(&reach, |id, lent, record| {
+                if (reach_writes || record.writes) && seen.insert(id) {
+                    bound.push(Lent { id, range: lent.clone(), record: record.clone() });
+                }
+            });
+            // A loan that lies within the request, and does no more, binds nothing further.
+            let binds_more = |lent: &Lent| !covers(range, &lent.range) || (lent.record.writes && !writes);
+            let next = (followed..bound.len()).find(|index| binds_more(&bound[*index]));
+            request = next
+                .inspect(|index| followed = index + 1)
+                .map(|index| (bound[index].range.clone(), bound[index].record.writes));
+        }
+        let rival = bound.iter().find(|lent| lent.record.site != Arc::as_ptr(site) as usize);
+        if let Some(Lent { range, record, .. }) = rival {
+            let purpose = if record.writes { "writing" } else { "reading" };
+            return Err(error!(
                 Busy,
-                "bytes {range:?} of the tensor are on loan at an address that has no room around it for this \
-                 overlapping loan; acquire the larger range first"
-            ))
-        })
+                "bytes {range:?} of the tensor are on loan for {purpose} to another backend"
+            ));
+        }
+        Ok(bound)
     }
 
-    /// Moves all of a room's loans to a room that covers it.
-    pub(super) fn move_loans(&mut self, from: &RoomKey, to: &RoomKey) -> Result {
-        let mut loans = Vec::new();
-        self.loans_in(from, |id, range, loan| loans.push((id, range.clone(), loan.writes)));
-        let filled = loans.iter().try_for_each(|(_, range, _)| self.fill(to, range, Pace::Blocking));
-        for (id, range, writes) in loans {
-            // After a failure the loans stay, and what they may still write must be valid nowhere else.
-            let key = if filled.is_ok() { to } else { from };
-            self.room(from).loans -= 1;
-            self.room(key).loans += 1;
-            self.loans.get_mut(&range, id).expect("just listed").room = key.clone();
-            if writes && filled.is_ok() {
-                self.rooms_in(&range, |other, _| other != to)
-                    .iter()
-                    .for_each(|other| self.room(other).valid.remove(range.clone()));
-            } else if writes && self.room(from).holds(&range) {
-                self.room(to).valid.remove(range);
+    /// A launch on another thread may be overwriting bytes that it never fetched. Fetching them now
+    /// would undo its work, so its write takes effect early.
+    pub(super) fn commit_discards(&mut self, range: &Range<usize>) {
+        let mut writers = Vec::new();
+        self.loans.overlapping(range, |_, lent, record| {
+            writers.extend(record.writes.then(|| (record.room.clone(), lent.clone())))
+        });
+        for (key, lent) in writers {
+            if !self.room(&key).holds(&lent) {
+                self.outdate_and_shed(&key, &lent, true);
             }
         }
-        filled
+    }
+
+    /// Moves loans, all or none, to a room that covers them.
+    pub(super) fn move_loans(&mut self, loans: &[Lent], to: &RoomKey) -> Result {
+        let filled = loans.iter().try_for_each(|lent| self.fill(to, &lent.range, Pace::Blocking));
+        for Lent { id, range, record } in loans {
+            // What a loan may still write must be valid nowhere else.
+            let stays_in = if filled.is_ok() { to } else { &record.room };
+            if record.writes && self.room(stays_in).holds(range) {
+                self.rooms_in(range, |other, _| other != stays_in)
+                    .iter()
+                    .for_each(|other| self.room(other).valid.remove(range.clone()));
+            }
+            if filled.is_ok() {
+                self.loans.get_mut(range, *id).expect("just listed").room = to.clone();
+                self.room(to).loans += 1;
+            }
+        }
+        filled.map(|()| loans.iter().for_each(|lent| self.leave(&lent.record.room)))
     }
 }

@@ -154,6 +154,16 @@ impl Tensor {
         Loan::repeat(self, || &*self.storage, site, access, view)
     }
 
+    /// Keeps its rooms on `site` from being the next to be evicted.
+    pub fn touch(&self, site: &Arc<Site>) {
+        self.storage.touch(&self.range, site);
+    }
+
+    /// Gives up the rooms on `site` that would make a loan of it hold more memory than its size.
+    pub fn leave_larger_rooms(&self, site: &Arc<Site>) -> Result {
+        self.storage.leave_larger_rooms(&self.range, site)
+    }
+
     pub fn prefetch(&self, site: &Arc<Site>) -> Result {
         self.storage.prefetch(&self.range, site)
     }

@@ -1,6 +1,6 @@
 //! Bringing a room up to date, and outdating the others.
 
-use super::Site;
+use super::site::{PARKED, Site};
 use super::storage::{Room, RoomKey, State};
 use crate::error::Result;
 use crate::intervals::intersection;
@@ -76,6 +76,13 @@ impl State {
         is_moving
     }
 
+    /// Whether `settle` would have to wait.
+    pub fn is_under_way(&self, range: &Range<usize>) -> bool {
+        let mut is_under_way = false;
+        self.moves.overlapping(range, |_, _, pending| is_under_way |= !pending.end.is_over());
+        is_under_way
+    }
+
     /// Makes `range`, which is settled, valid in the room, moving only what is missing.
     #[inline]
     pub fn fill(&mut self, key: &RoomKey, range: &Range<usize>, pace: Pace) -> Result {
@@ -102,8 +109,10 @@ impl State {
             });
             sources.sort_by_key(|(_, room)| own.map(|own| distance(own, room)));
             for source in sources.into_iter().map(|(key, _)| key).collect::<Vec<_>>() {
-                let (wanted, valid): (Vec<_>, _) =
-                    (self.room(key).valid.gaps(&gap).collect(), &self.room(&source).valid);
+                let (wanted, valid): (Vec<_>, _) = (
+                    self.room(key).valid.gaps(&intersection(&gap, &source.range)).collect(),
+                    &self.room(&source).valid,
+                );
                 let held = wanted
                     .iter()
                     .flat_map(|gap| valid.overlapping(gap).map(move |valid| intersection(valid, gap)));
@@ -141,7 +150,7 @@ impl State {
                 Some(if is_inbound { site.inbound()? } else { site.outbound()? })
             }
         };
-        match (stream.filter(|stream| copy.is_direct_on(stream.timeline())), pace) {
+        match (stream.filter(|stream| copy.is_prompt_on(stream.timeline())), pace) {
             (None, Pace::Background(site)) => {
                 let (thread, has_succeeded) = (site.thread()?.timeline(), Arc::new(AtomicBool::new(false)));
                 let outcome = has_succeeded.clone();
@@ -188,6 +197,11 @@ impl State {
             let room = self.room(&other);
             if writes {
                 room.valid.remove(range.clone());
+                // It is the first to go, since that costs nothing.
+                if room.valid.is_empty() && room.listing.0 != PARKED {
+                    room.last_used = 0;
+                    room.relist(0);
+                }
             }
             if is_expendable(room) {
                 let valid: Vec<_> = room.valid.iter().cloned().collect();

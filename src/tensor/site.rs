@@ -5,10 +5,10 @@ use crate::error::{Result, Status};
 use crate::framework::Space;
 use crate::memory::{Block, Engine, PoolOwner, Request};
 use crate::process::PerProcess;
-use crate::stream::Stream;
+use crate::stream::{Point, Stream};
 use crate::sync::Mutex;
 use once_cell::sync::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -16,20 +16,25 @@ use std::sync::{Arc, Weak};
 /// When a room was last known to be used, then its storage's address and its id.
 pub(super) type Listing = (u64, usize, u64);
 
+/// The stamp of a room that cannot be evicted: imported memory, or one whose loans have not ended.
+pub(super) const PARKED: u64 = u64::MAX;
+
 /// A room's storage and range.
 type Listed = (Weak<Storage>, Range<usize>);
-/// A room, and the range of it that is being evicted.
-type Leaving = (Weak<Storage>, RoomKey, Range<usize>);
+/// A room that is being evicted, and the point behind its copies.
+type Leaving = (Weak<Storage>, RoomKey, Point);
 
 pub struct Site {
     /// Oldest first. A use only stamps its room, which is listed anew when it comes up for eviction.
     pub(super) rooms: Mutex<BTreeMap<Listing, Listed>>,
     /// Evictions whose copy runs on `thread`, and whose room goes once that has succeeded.
-    pub(super) leaving: Mutex<Vec<Leaving>>,
+    pub(super) leaving: Mutex<VecDeque<Leaving>>,
     clock: AtomicU64,
     pub evicted_bytes: AtomicU64,
     /// No backend names it any more.
     pub(super) is_closed: AtomicBool,
+    /// It is closed and its context is the caller's, so rooms leave as soon as they can.
+    pub(super) is_departing: AtomicBool,
     /// It only holds what others have evicted.
     pub(super) is_spill: bool,
     spill: OnceCell<Arc<Site>>,
@@ -57,6 +62,7 @@ impl Site {
             clock: 0.into(),
             evicted_bytes: 0.into(),
             is_closed: false.into(),
+            is_departing: false.into(),
             is_spill,
             spill: OnceCell::new(),
             inbound: OnceCell::new(),
@@ -144,11 +150,11 @@ impl Site {
 
     pub fn synchronize(self: &Arc<Self>) -> Result {
         let (own, default) = (self.pool.streams.synchronize(), self.engine().streams.synchronize());
-        own.and(default).and(self.finish_evictions().map(drop))
+        own.and(default).and(self.finish_evictions(true).map(drop))
     }
 
     pub fn trim(self: &Arc<Self>) -> Result {
-        self.finish_evictions()?;
+        self.finish_evictions(true)?;
         self.pool.trim();
         self.spill.get().inspect(|spill| spill.pool.trim());
         self.engine().trim();

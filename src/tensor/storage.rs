@@ -1,9 +1,9 @@
 //! The state that a tensor shares with its slices: its rooms, and which of them serves a request.
 
 use super::Site;
-use super::loan::LoanRecord;
+use super::loan::{Lent, LoanRecord};
 use super::rooms::{Move, Pace};
-use super::site::Listing;
+use super::site::{Listing, PARKED};
 use crate::error::Result;
 use crate::framework::Space;
 use crate::intervals::{Intervals, covers, hull};
@@ -28,8 +28,8 @@ pub struct Room {
     pub valid: RangeSet<usize>,
     pub loans: usize,
     pub last_used: u64,
-    /// An eviction of it has begun, and nobody has asked for it since.
-    pub is_leaving: bool,
+    /// Bytes whose eviction has begun, and that nobody has asked for since.
+    pub leaving: RangeSet<usize>,
     /// Host memory is worth pinning once it crosses the bus a second time.
     pub has_crossed: bool,
     pub listing: Listing,
@@ -45,6 +45,16 @@ impl Room {
     #[inline]
     pub fn holds(&self, range: &Range<usize>) -> bool {
         self.valid.get(&range.start).is_some_and(|valid| valid.end >= range.end)
+    }
+
+    /// Moves it to another place in its site's order of eviction.
+    #[cold]
+    pub fn relist(&mut self, stamp: u64) {
+        let mut rooms = self.site.rooms.lock();
+        if let Some(listed) = rooms.remove(&self.listing) {
+            self.listing.0 = stamp;
+            rooms.insert(self.listing, listed);
+        }
     }
 
     #[inline]
@@ -93,8 +103,8 @@ struct Choice {
     /// The range that its room must cover.
     range: Range<usize>,
     room: Option<RoomKey>,
-    /// Rooms with loans that must join it there.
-    joining: SmallVec<[RoomKey; 1]>,
+    /// Loans that must join it there.
+    joining: Vec<Lent>,
 }
 
 impl State {
@@ -125,7 +135,8 @@ impl State {
 
     pub fn add_room(&mut self, site: &Arc<Site>, range: Range<usize>, allocation: Allocation) -> RoomKey {
         let (id, last_used) = (self.new_id(), site.tick());
-        let listing = (last_used, self.storage.as_ptr() as usize, id);
+        let listing =
+            (if allocation.is_adopted() { PARKED } else { last_used }, self.storage.as_ptr() as usize, id);
         site.rooms.lock().insert(listing, (self.storage.clone(), range.clone()));
         let (allocation, valid, site) = (Arc::new(allocation), RangeSet::new(), site.clone());
         let room = Room {
@@ -133,7 +144,7 @@ impl State {
             valid,
             loans: 0,
             last_used,
-            is_leaving: false,
+            leaving: RangeSet::new(),
             has_crossed: false,
             listing,
             site,
@@ -142,42 +153,34 @@ impl State {
         RoomKey { range, id }
     }
 
-    #[inline]
     fn choose(&self, range: &Range<usize>, site: &Arc<Site>, access: Access) -> Result<Choice> {
-        let mut choice = Choice { range: range.clone(), room: None, joining: SmallVec::new() };
-        let mut rival = None;
-        self.loans.overlapping(range, |_, lent, loan| {
-            if !loan.writes && !access.writes() {
-            } else if loan.site != Arc::as_ptr(site) as usize {
-                rival = Some((lent, loan));
-            } else if !choice.joining.contains(&loan.room) {
-                choice.range = hull(&choice.range, &loan.room.range);
-                choice.joining.push(loan.room.clone());
-            }
-        });
-        if let Some((lent, loan)) = rival {
-            let purpose = if loan.writes { "writing" } else { "reading" };
-            return Err(error!(
-                Busy,
-                "bytes {lent:?} of the tensor are on loan for {purpose} to another backend"
-            ));
-        }
-        let mut best: Option<(RoomKey, &Room)> = None;
+        let mut joining = self.loans_bound_to(range, site, access.writes())?;
+        let needed = joining.iter().fold(range.clone(), |needed, lent| hull(&needed, &lent.range));
+        let mut best = None;
         self.rooms.overlapping(range, |id, held, room| {
-            if room.is_on(site) && covers(held, &choice.range) {
-                let key = RoomKey { range: held.clone(), id };
-                let merit = |key: &RoomKey, room: &Room| {
-                    (choice.joining.contains(key), room.is_home(), room.holds(range))
-                };
-                if best.as_ref().is_none_or(|(other_key, other)| merit(&key, room) > merit(other_key, other))
-                {
-                    best = Some((key, room));
+            if room.is_on(site) && covers(held, &needed) {
+                let staying = || joining.iter().filter(|lent| lent.record.room.id == id);
+                let merit = (
+                    staying().any(|lent| lent.record.is_fixed),
+                    staying().count(),
+                    room.is_home(),
+                    room.holds(range),
+                );
+                if best.as_ref().is_none_or(|(most, _)| merit > *most) {
+                    best = Some((merit, RoomKey { range: held.clone(), id }));
                 }
             }
         });
-        choice.room = best.map(|(key, _)| key);
-        choice.joining.retain(|key| Some(&*key) != choice.room.as_ref());
-        choice.joining.iter().try_for_each(|key| self.check_loans_can_leave(key)).map(|()| choice)
+        let room = best.map(|(_, key)| key);
+        joining.retain(|lent| Some(&lent.record.room) != room.as_ref());
+        if let Some(Lent { range: fixed, .. }) = joining.iter().find(|lent| lent.record.is_fixed) {
+            return Err(error!(
+                Busy,
+                "bytes {fixed:?} of the tensor are on loan at an address that has no room around it for bytes \
+                 {range:?}; acquire the larger range first"
+            ));
+        }
+        Ok(Choice { range: needed, room, joining })
     }
 }
 
@@ -225,7 +228,11 @@ impl Storage {
             let choice = state.choose(range, site, access)?;
             state.settle(&choice.range);
             // A call on another thread has looked a loan up, and is still using its room.
-            if choice.joining.iter().any(|key| Arc::strong_count(&state.room(key).allocation) > 1) {
+            if choice
+                .joining
+                .iter()
+                .any(|lent| Arc::strong_count(&state.room(&lent.record.room).allocation) > 1)
+            {
                 drop(state);
                 backoff.pause();
                 continue;
@@ -233,6 +240,7 @@ impl Storage {
             let key = match (choice.room, spare.take()) {
                 (Some(key), _) => key,
                 (None, Some((covered, block))) if covered == choice.range => {
+                    state.compact(&covered, site);
                     state.add_room(site, covered, Allocation::from_block(block, Handle::NONE))
                 }
                 (None, unfit) => {
@@ -243,14 +251,31 @@ impl Storage {
                 }
             };
             let room = state.room(&key);
-            (room.last_used, room.is_leaving) = (site.tick(), false);
-            choice.joining.iter().try_for_each(|from| state.move_loans(from, &key))?;
+            room.last_used = site.tick();
+            room.leaving.remove(choice.range.clone());
+            if access != Access::Discard {
+                state.commit_discards(range);
+            }
+            state.move_loans(&choice.joining, &key)?;
             return work(&mut state, key);
         }
     }
 
+    /// Counts as a use of the rooms on `site` that cover `range`. True if one has the bytes, or is
+    /// getting them.
+    pub fn touch(&self, range: &Range<usize>, site: &Arc<Site>) -> bool {
+        let (mut state, mut is_there) = (self.state.lock(), false);
+        for key in state.rooms_in(range, |key, room| room.is_on(site) && covers(&key.range, range)) {
+            let room = state.room(&key);
+            room.last_used = site.tick();
+            room.leaving.remove(range.clone());
+            is_there |= room.holds(range);
+        }
+        is_there
+    }
+
     pub fn prefetch(&self, range: &Range<usize>, site: &Arc<Site>) -> Result {
-        if range.is_empty() {
+        if range.is_empty() || self.touch(range, site) {
             return Ok(());
         }
         self.with_room(range, site, Access::Read, |state, key| {
@@ -264,10 +289,14 @@ impl Storage {
 impl Drop for Storage {
     fn drop(&mut self) {
         let state = self.state.get_mut();
-        if let Some(home) = state.home.clone().filter(|home| !home.range.is_empty()) {
+        let Some(home) = state.home.clone() else { return };
+        if !home.range.is_empty() {
             state.settle(&home.range);
             // Nobody is left to tell if the device that has the latest bytes is gone.
             let _ = crate::framework::insist(|| state.fill(&home, &home.range, Pace::Blocking));
         }
+        // The producer's deleter comes last, since it may destroy a context that the sites borrow.
+        let _last = state.room(&home).allocation.clone();
+        state.rooms = Intervals::default();
     }
 }

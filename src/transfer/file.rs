@@ -7,10 +7,12 @@ use crate::error::Result;
 use crate::framework::native::bytes::COPY_THREADS;
 use crate::framework::{Layout, Place};
 use crate::memory::{Use, ordered};
+use crate::process::PerProcess;
+use crate::sync::Mutex;
 use crate::{trace, workers};
 use once_cell::sync::OnceCell;
 use std::fs::File;
-use std::io::Error as IoError;
+use std::io::{Error as IoError, Result as IoResult};
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::{FromRawFd, RawFd};
@@ -18,12 +20,9 @@ use std::os::unix::fs::FileExt;
 
 /// What one thread reads or writes at a time, where no staging is involved.
 const SHARE: usize = 1 << 20;
-const DIRECT_ALIGNMENT: usize = 4096;
 
 struct FileRange {
     file: ManuallyDrop<File>,
-    /// The same file without `O_DIRECT`, for the pieces that are not aligned for it.
-    buffered: Option<File>,
     descriptor: RawFd,
     offset: u64,
 }
@@ -54,13 +53,22 @@ impl FileRange {
                 metadata.len()
             ),
         }
-        let mut options = File::options();
-        options
-            .read(flags & libc::O_ACCMODE != libc::O_WRONLY)
-            .write(flags & libc::O_ACCMODE != libc::O_RDONLY);
-        let is_direct = flags & libc::O_DIRECT != 0 && metadata.is_file();
-        let buffered = is_direct.then(|| options.open(format!("/proc/self/fd/{descriptor}")).ok()).flatten();
-        Ok(Self { file, buffered, descriptor, offset })
+        Ok(Self { file, descriptor, offset })
+    }
+
+    /// Runs `transfer` with `O_DIRECT` off, for a piece that is not aligned for it. A second descriptor
+    /// would not do: closing it drops the process's locks on the file.
+    fn buffered(&self, transfer: impl FnOnce() -> IoResult<()>) -> IoResult<()> {
+        static TURN: PerProcess<Mutex<()>> = PerProcess::new();
+        let _turn = TURN.get().lock();
+        // SAFETY: the descriptor is open, and gets its own flags back.
+        unsafe {
+            let flags = libc::fcntl(self.descriptor, libc::F_GETFL);
+            libc::fcntl(self.descriptor, libc::F_SETFL, flags & !libc::O_DIRECT);
+            let result = transfer();
+            libc::fcntl(self.descriptor, libc::F_SETFL, flags);
+            result
+        }
     }
 
     fn in_parallel(&self, direction: Direction, host: usize, size: usize) -> Result {
@@ -80,19 +88,21 @@ impl FileRange {
 impl HostSide for FileRange {
     fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
         let (at, size) = (self.offset + packed.start as u64, packed.len());
-        let is_aligned = (at as usize | size | staging).is_multiple_of(DIRECT_ALIGNMENT);
-        let file = self.buffered.as_ref().filter(|_| !is_aligned).unwrap_or(&self.file);
         // SAFETY: these bytes are this thread's to read, and for `In` to write.
-        let (verb, result) = unsafe {
+        let transfer = || unsafe {
             match direction {
                 Direction::In => {
-                    ("read", file.read_exact_at(std::slice::from_raw_parts_mut(staging as *mut u8, size), at))
+                    self.file.read_exact_at(std::slice::from_raw_parts_mut(staging as *mut u8, size), at)
                 }
                 Direction::Out => {
-                    ("write", file.write_all_at(std::slice::from_raw_parts(staging as *const u8, size), at))
+                    self.file.write_all_at(std::slice::from_raw_parts(staging as *const u8, size), at)
                 }
             }
         };
+        let result = transfer().or_else(|cause| {
+            if cause.raw_os_error() == Some(libc::EINVAL) { self.buffered(transfer) } else { Err(cause) }
+        });
+        let verb = direction.arrange("read", "write").0;
         result.map_err(|cause| {
             let hint = if cause.raw_os_error() == Some(libc::ESPIPE) {
                 "; a pipe or socket has no offsets"

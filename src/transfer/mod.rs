@@ -22,9 +22,9 @@ pub use within::copy_box;
 
 use crate::error::Result;
 use crate::framework::{Framework, Layout, Place};
-use crate::memory::{Access, Allocation, Engine, Use, has_conflicts, ordered, ordered_job};
+use crate::memory::{Access, Allocation, Engine, Use, conflicts, ordered, ordered_job};
 use crate::shard::Shard;
-use crate::stream::{Stream, Timeline};
+use crate::stream::{Point, Stream, Timeline};
 use crate::trace;
 use route::{End, Route};
 use std::sync::Arc;
@@ -121,7 +121,7 @@ fn count_traffic(dst: Option<&Allocation>, src: Option<&Allocation>, size: usize
 fn background<'a>(stream: Option<&'a Stream>, uses: &[Use], size: usize) -> Option<&'a Timeline> {
     let is_native = |stream: &Stream| stream.timeline().context().device().framework == Framework::Native;
     stream
-        .filter(|stream| is_native(stream) || size >= WORTH_A_THREAD || has_conflicts(uses))?
+        .filter(|stream| is_native(stream) || size >= WORTH_A_THREAD || !conflicts(uses).is_empty())?
         .host_timeline()
 }
 
@@ -192,7 +192,7 @@ impl<'a> Copy<'a> {
             return self.upload_after_source(uses, stream.timeline());
         }
         // Host memory takes the bytes at once, unless that means waiting; then they are set aside.
-        let thread = has_conflicts(uses).then(|| stream.host_timeline()).flatten();
+        let thread = (!conflicts(uses).is_empty()).then(|| stream.host_timeline()).flatten();
         let set_aside = |thread| ordered(uses, Some(thread), || self.route.run_staged(Some(thread)));
         thread.map_or_else(|| ordered(uses, None, || self.route.run(None)), set_aside)
     }
@@ -215,9 +215,16 @@ impl<'a> Copy<'a> {
         })
     }
 
-    /// Whether `timeline`'s queue can do all of it by itself.
-    pub fn is_direct_on(&self, timeline: &Timeline) -> bool {
-        self.route.is_direct_on(timeline)
+    /// Whether `timeline`'s queue can do all of it by itself, the waits included.
+    pub fn is_prompt_on(&self, timeline: &Timeline) -> bool {
+        let own = timeline.context().device().framework;
+        let is_foreign = |point: &Point| {
+            own != Framework::Native
+                && point.framework().is_some_and(|other| other != own)
+                && !point.is_over()
+        };
+        let waits = |side: &Side| conflicts(side.used.as_slice()).iter().any(is_foreign);
+        self.route.is_direct_on(timeline) && !waits(&self.dst) && !waits(&self.src)
     }
 
     /// Runs the copy, which is not empty, on the thread of a native timeline. Its outcome goes to

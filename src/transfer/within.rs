@@ -68,8 +68,11 @@ fn move_through_scratch(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
         return Ok(());
     }
     let size = dst.size();
-    let step = if dst.is_linear() { size.min(BOUNCE) } else { size };
-    let (scratch, steps) = (lane.scratch(step)?, size.div_ceil(step));
+    let lease = |most: usize| lane.scratch(size.min(most)).map(|scratch| (scratch, size.min(most)));
+    // On a device that is nearly full, a linear copy makes do with less.
+    let (scratch, step) =
+        if dst.is_linear() { lease(BOUNCE).or_else(|_| lease(BOUNCE / 128)) } else { lease(size) }?;
+    let steps = size.div_ceil(step);
     // Start at the end that is overwritten last.
     (0..steps).map(|index| if dst.place < src.place { index } else { steps - 1 - index }).try_for_each(
         |index| {

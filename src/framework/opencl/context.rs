@@ -217,7 +217,7 @@ impl Context for ClContext {
         let Place::Device { mut buffer, mut offset } = place else {
             return Err(error!(Unsupported, "OpenCL has no cl_mem for host memory"));
         };
-        if is_whole {
+        if is_whole && offset == 0 {
             return Ok((buffer, None));
         }
         // SAFETY: the caller vouches for the range, and the new reference is ours.

@@ -84,3 +84,13 @@ fn the_largest_slab_can_be_taken_whole() {
     assert_eq!(arena.allocate(LARGEST_SLAB).map(|piece| piece.address), Some(4096));
     assert!(arena.allocate(1).is_none());
 }
+
+#[test]
+fn a_freed_range_in_use_holds_up_only_its_own_bytes() {
+    let (mut arena, point) = (Arena::default(), Point { timeline: Handle(1), tick: 1 });
+    assert!(arena.add_slab(0, SLAB));
+    let first = arena.allocate(2 * ALIGNMENT).unwrap();
+    arena.free(first.node, point);
+    let waits = [(); 3].map(|()| arena.allocate(ALIGNMENT).unwrap().pending);
+    assert_eq!(waits, [point, point, Point::NONE]);
+}
