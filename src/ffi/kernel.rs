@@ -7,6 +7,7 @@ use super::handles::*;
 use crate::error::Result;
 use crate::kernel::{Argument, Kernel, Program};
 use crate::registry::Handle;
+use crate::shard::Shard;
 use smallvec::SmallVec;
 use std::ffi::{c_char, c_void};
 
@@ -42,13 +43,20 @@ pub struct co_grid {
 }
 
 impl co_arg {
+    /// `held` lets one shard serve a run of lookups.
     #[inline(always)]
-    fn resolve(&self) -> Result<Argument<'_>> {
+    fn resolve(&self, held: &mut Option<Shard>) -> Result<Argument<'_>> {
         ensure!(self.reserved == 0, InvalidArgument, "reserved is {}, not zero", self.reserved);
         let access = ACCESSES.decode(self.access)?;
         match (self.mem.id, self.tensor.id, self.value.is_null(), self.size) {
-            (1.., 0, true, 0) => Ok(Argument::Memory(self.mem.operand()?, access)),
-            (0, 1.., true, 0) => Ok(Argument::Tensor(TENSORS.get(Handle(self.tensor.id))?, access)),
+            (1.., 0, true, 0) => {
+                *held = None;
+                Ok(Argument::Memory(self.mem.operand()?, access))
+            }
+            (0, 1.., true, 0) => Ok(Argument::Tensor(
+                TENSORS.get_under(Handle(self.tensor.id), held.get_or_insert_with(Shard::mine))?,
+                access,
+            )),
             (0, 0, false, 1..) => Ok(Argument::Value(list(self.value.cast(), self.size, "value")?)),
             (0, 0, true, 1..) => Ok(Argument::Local(self.size)),
             (mem, tensor, _, size) => Err(error!(
@@ -136,16 +144,23 @@ pub unsafe extern "C" fn co_launch(
     stream: co_stream,
 ) -> co_status {
     guard(|| {
-        let (kernel, grid, stream) =
-            (KERNELS.get(Handle(kernel.id))?, reference(grid, "grid")?, stream.or_blocking()?);
+        let (grid, most) = (reference(grid, "grid")?, co_limit::CO_MAX_ARGS as usize);
         check_reserved(&grid.reserved, "grid")?;
-        let most = co_limit::CO_MAX_ARGS as usize;
         ensure!(count <= most, InvalidArgument, "{count} arguments is more than {most}");
-        let mut resolved = SmallVec::<[_; 8]>::new();
+        let (found, queue, mut resolved);
+        resolved = SmallVec::<[_; 8]>::new();
+        // Declared last, so that it is released before anything that was looked up is dropped.
+        let shard = Shard::mine();
+        found = KERNELS.get_under(Handle(kernel.id), &shard)?;
+        queue = (stream.id != 0).then(|| STREAMS.get_under(Handle(stream.id), &shard)).transpose()?;
+        let mut held = Some(shard);
         for (index, arg) in list(args, count, "args")?.iter().enumerate() {
-            resolved.push(arg.resolve().map_err(|error| error.during(format_args!("argument {index}")))?);
+            resolved.push(
+                arg.resolve(&mut held).map_err(|error| error.during(format_args!("argument {index}")))?,
+            );
         }
+        drop(held);
         // SAFETY: the caller vouches for its kernel.
-        unsafe { kernel.launch(grid.global, grid.local, &resolved, stream.get()) }
+        unsafe { found.launch(grid.global, grid.local, &resolved, queue.as_ref().map(|held| &held.stream)) }
     })
 }

@@ -4,10 +4,10 @@ use super::arguments::{bytes_at, list, reference};
 use super::constants::co_status;
 use super::guard;
 use super::handles::*;
-use crate::error::{Result, try_with_capacity};
+use crate::error::{Error, Result, try_with_capacity};
 use crate::memory::Access;
 use crate::registry::Handle;
-use crate::transfer::{self, Copy, Direction, Region, Side};
+use crate::transfer::{self, Copy, Direction, Region};
 use std::ffi::{c_int, c_void};
 
 /// One piece of a batch: `size` bytes at `offset` of `mem`, and at `host`.
@@ -99,20 +99,22 @@ pub unsafe extern "C" fn co_sync_in_async(
 fn sync_batch(direction: Direction, segments: *const co_segment, count: usize) -> Result {
     let segments = list(segments, count, "segments")?;
     let runs = || segments.chunk_by(|a, b| a.mem.id == b.mem.id);
-    let (mut views, mut uses, mut hosts) =
-        (try_with_capacity(count)?, try_with_capacity(count)?, try_with_capacity(count)?);
-    let at = |index: usize| move |error: crate::error::Error| error.during(format_args!("segment {index}"));
-    runs().try_fold(0, |index, run| {
-        run[0].mem.hold().map(|view| views.push(view)).map(|()| index + run.len()).map_err(at(index))
-    })?;
+    let (mut views, mut uses) = (try_with_capacity(runs().count())?, try_with_capacity(count)?);
+    let at = |index: usize| move |error: Error| error.during(format_args!("segment {index}"));
+    let mut index = 0;
+    for run in runs() {
+        views.push(run[0].mem.hold().map_err(at(index))?);
+        index += run.len();
+    }
     for (view, run) in views.iter().zip(runs()) {
         for segment in run {
-            uses.push(view.part(segment.offset, segment.size, direction.access()).map_err(at(hosts.len()))?);
-            hosts.push(bytes_at(segment.host, segment.size, "host").map_err(at(hosts.len()))?);
+            let used = view.part(segment.offset, segment.size, direction.access());
+            let checked = used.and_then(|used| bytes_at(segment.host, segment.size, "host").map(|_| used));
+            uses.push(checked.map_err(at(uses.len()))?);
         }
     }
     // SAFETY: the caller vouches for its memory.
-    unsafe { transfer::copy_batch(direction, &uses, &hosts) }
+    unsafe { transfer::copy_batch(direction, &uses, segments.iter().map(|segment| segment.host as usize)) }
 }
 
 /// Many `co_sync_in` calls as one, on any backends. Where destinations overlap, the later segment
@@ -207,7 +209,7 @@ pub extern "C" fn co_copy(
         let (dst, src, stream) = (dst.hold()?, src.hold()?, stream.or_blocking()?);
         let (dst, src) =
             (dst.part(dst_offset, size, Access::Discard)?, src.part(src_offset, size, Access::Read)?);
-        Copy::new(Side::of(dst), Side::of(src)).start(stream.get())
+        transfer::copy_linear(dst, src, stream.get())
     })
 }
 

@@ -30,6 +30,8 @@ pub struct Traits {
     pub shares_host_memory: bool,
     /// The bytes from which a copy over the bus takes longer than starting it.
     pub worthwhile_copy: usize,
+    /// A small upload travels inside its command, so pinning its source gains nothing.
+    pub inlines_small_uploads: bool,
     /// `Queue::copy_list` works.
     pub copies_lists: bool,
     /// `Device::pin` may work.

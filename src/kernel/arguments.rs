@@ -1,13 +1,12 @@
-//! A launch's arguments: checking them, lending their tensors, and passing them to the driver.
+//! A launch's arguments: checking them, and passing them to the driver.
 
 use crate::error::{Result, Status};
 use crate::framework::{Arg, Framework, Layout, Owner, Parameter, Signature};
 use crate::intervals::overlap;
 use crate::memory::{Access, Allocation, Engine, Lane, Use, View};
-use crate::tensor::{Backing, BriefLoan, Loan, Operand, Site, Tensor};
+use crate::tensor::{Backing, Operand, Tensor};
 use crate::transfer::copy_box;
 use smallvec::SmallVec;
-use std::cmp::Reverse;
 use std::sync::Arc;
 
 pub enum Argument<'a> {
@@ -112,108 +111,6 @@ fn check_memory(operand: &Operand, access: Access, engine: &Arc<Engine>) -> Resu
         Backing::Loan(loan) => check(&loan.view(false).allocation)?,
     }
     View::check_access(operand.is_read_only, operand.size, access)
-}
-
-/// A launch's hold on one tensor argument, or on memory that is a loan.
-#[derive(Default)]
-struct Hold<'a> {
-    /// Dropped first: the view keeps it from moving before its write has taken effect.
-    loan: Option<BriefLoan<'a>>,
-    view: Option<View>,
-}
-
-#[derive(Default)]
-pub struct Holds<'a>(SmallVec<[Hold<'a>; 4]>);
-
-impl<'a> Holds<'a> {
-    #[inline(always)]
-    pub fn take(&mut self, args: &'a [Argument], site: &Arc<Site>) -> Result {
-        for arg in args {
-            match arg {
-                Argument::Tensor(tensor, access) => match tensor.reserve_again(site, *access) {
-                    Some((loan, view)) => self.0.push(Hold { view: Some(view), loan: Some(loan) }),
-                    None => return self.take_anew(args, site),
-                },
-                Argument::Memory(Operand { backing: Backing::Loan(_), .. }, _) => {
-                    self.0.push(Hold::default())
-                }
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    /// Takes no views yet, since a later loan may have to move an earlier one.
-    #[inline(never)]
-    fn take_anew(&mut self, args: &'a [Argument], site: &Arc<Site>) -> Result {
-        let held = args.iter().filter(|arg| {
-            matches!(
-                arg,
-                Argument::Tensor(..) | Argument::Memory(Operand { backing: Backing::Loan(_), .. }, _)
-            )
-        });
-        let tensor = |(index, arg): (usize, &'a Argument)| {
-            if let Argument::Tensor(tensor, access) = arg { Some((index, &**tensor, *access)) } else { None }
-        };
-        let mut tensors: SmallVec<[_; 8]> = held.clone().enumerate().filter_map(tensor).collect();
-        // What is fetched comes before what is overwritten, and a whole before its slices.
-        tensors.sort_by_key(|(_, tensor, access)| (*access == Access::Discard, Reverse(tensor.range.len())));
-        let reserve = |holds: &mut Self| -> Result {
-            holds.0 = held.clone().map(|_| Hold::default()).collect();
-            tensors.iter().try_for_each(|(index, tensor, access)| {
-                tensor.reserve(site, *access).map(|loan| holds.0[*index].loan = Some(loan))
-            })
-        };
-        // Room for one argument must not be made by evicting another.
-        tensors.iter().for_each(|(_, tensor, _)| tensor.touch(site));
-        match reserve(self) {
-            Err(error) if error.status() == Status::OutOfMemory => {
-                self.0.clear();
-                tensors
-                    .iter()
-                    .try_for_each(|(_, tensor, _)| tensor.leave_larger_rooms(site))
-                    .and_then(|()| reserve(self))
-            }
-            result => result,
-        }
-    }
-
-    /// The use of each memory and tensor argument.
-    #[inline(always)]
-    pub fn list_uses<'b>(&'b mut self, args: &'b [Argument], uses: &mut SmallVec<[Use<'b>; 8]>) {
-        let mut holds = self.0.iter_mut();
-        let mut view_of = |loan: Option<&Loan>| {
-            let Hold { view, loan: own } = holds.next().expect("each has a hold");
-            &*view.get_or_insert_with(|| {
-                own.as_ref()
-                    .map(|own| own.view(false))
-                    .or(loan.map(|loan| loan.view(false)))
-                    .expect("one is set")
-            })
-        };
-        for arg in args {
-            let (allocation, offset, size, access) = match arg {
-                Argument::Tensor(_, access) => {
-                    let view = view_of(None);
-                    (&view.allocation, view.offset, view.size, access)
-                }
-                Argument::Memory(Operand { backing, offset, size, .. }, access) => match backing {
-                    Backing::Allocation(allocation) => (allocation, *offset, *size, access),
-                    Backing::Loan(loan) => {
-                        let view = view_of(Some(loan));
-                        (&view.allocation, view.offset + offset, *size, access)
-                    }
-                },
-                _ => continue,
-            };
-            uses.push(Use { allocation, range: offset..offset + size, access: *access });
-        }
-    }
-
-    #[inline(always)]
-    pub fn commit(&mut self) {
-        self.0.iter_mut().filter_map(|hold| hold.loan.as_mut()).for_each(Loan::commit);
-    }
 }
 
 /// Bytes that the driver cannot pass where they are, such as a view that OpenCL cannot align, and

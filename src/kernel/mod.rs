@@ -3,21 +3,20 @@
 
 mod arguments;
 mod grid;
+mod holds;
 
 pub use arguments::Argument;
 
 use crate::error::Result;
 use crate::framework::native::{self, NativeFn};
 use crate::framework::{self, Framework, Function, Language};
-use crate::memory::ordered;
+use crate::memory::{Lane, ordered};
 use crate::registry::Handle;
 use crate::shard::Shard;
 use crate::stream::{Point, Points, Stream, Timeline};
 use crate::sync::SpinLock;
 use crate::tensor::Site;
 use crate::trace;
-use arguments::Holds;
-use smallvec::SmallVec;
 use std::ffi::CStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -92,28 +91,19 @@ impl Kernel {
         let Some(grid) = grid::resolve(global, local, signature).map_err(refused)? else { return Ok(()) };
 
         let _span = trace::span("launch", 0, || self.name.clone());
-        let mut holds = Holds::default();
-        holds.take(args, &self.site)?;
-        let mut uses = SmallVec::new();
-        holds.list_uses(args, &mut uses);
         on.inspect(|timeline| self.note_launch(timeline));
-        let mut has_started = false;
-        let result = ordered(&uses, on, || {
-            engine.on_lane(on, |lane| {
-                arguments::with_driver_args(lane, args, &uses, |args| {
+        holds::with_uses(args, &self.site, on.is_some(), |uses, has_started| {
+            let launch = |lane: &Lane| {
+                arguments::with_driver_args(lane, args, uses, |args| {
                     // SAFETY: grid and arguments were checked, the uses keep the memory, and dropping
                     // the kernel keeps the function.
                     unsafe { self.function.launch(lane.queue, &grid, args) }
                         .map_err(refused)
-                        .map(|()| has_started = true)
+                        .map(|()| *has_started = true)
                 })
-            })
-        });
-        drop(uses);
-        if has_started {
-            holds.commit();
-        }
-        result
+            };
+            ordered(uses, on, || engine.on_lane(on, launch))
+        })
     }
 }
 

@@ -14,6 +14,7 @@ pub const LARGEST_SLAB: usize = 1 << 30;
 const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
+#[repr(align(64))]
 struct Node {
     address: usize,
     /// In multiples of `ALIGNMENT`.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::heap::{Heap, Patience, Policy};
+use super::lane::SpareQueue;
 use super::{LARGEST_STAGING, Pool};
 use crate::error::Result;
 use crate::framework::native::{self, Native};
@@ -12,9 +13,13 @@ use crate::sync::{Mutex, SpinLock};
 use once_cell::sync::OnceCell;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 /// Each slab holds the largest ring and a few small leases, and all of them less than 128 MiB.
 const STAGING: Policy = Policy::Fixed { slab: LARGEST_STAGING + (8 << 20), slabs: 3 };
+
+/// After this long, helpers sleep deeply and caches hold other things.
+const PAUSE: Duration = Duration::from_millis(2);
 
 /// Device memory that two frameworks have open, kept by the one that imported it.
 #[derive(Default)]
@@ -34,8 +39,10 @@ pub struct Engine {
     pub bridge: Mutex<Bridge>,
     pub(super) staging: Heap,
     pub(super) scratch: Heap,
-    /// For calls that block. Each has one to itself, so none waits behind unrelated work.
-    pub(super) spare_queues: SpinLock<Vec<Box<dyn Queue>>>,
+    #[expect(clippy::vec_box, reason = "each call moves one out and back")]
+    pub(super) spare_queues: SpinLock<Vec<Box<SpareQueue>>>,
+    pub(super) bounce_count: AtomicUsize,
+    last_mid_sized_copy: SpinLock<Option<Instant>>,
     default_stream: OnceCell<Option<Stream>>,
     pub streams: Arc<StreamSet>,
     stream_count: Arc<AtomicUsize>,
@@ -65,6 +72,8 @@ impl Engine {
             staging: Heap::new(context.clone(), Space::Pinned, STAGING),
             scratch: Heap::new(context.clone(), Space::Device, Policy::Growing { limit: None }),
             spare_queues: SpinLock::default(),
+            bounce_count: 0.into(),
+            last_mid_sized_copy: SpinLock::default(),
             default_stream: OnceCell::new(),
             streams: Arc::default(),
             stream_count: Arc::default(),
@@ -111,6 +120,12 @@ impl Engine {
         let stream =
             self.default_stream.get_or_try_init(|| self.context.default_queue().map(open).transpose())?;
         Ok(stream.as_ref().map(Stream::timeline))
+    }
+
+    /// Notes a mid-sized copy, and tells whether it is the first for a while.
+    pub fn ends_a_pause(&self) -> bool {
+        let now = Instant::now();
+        self.last_mid_sized_copy.lock().replace(now).is_none_or(|last| now - last > PAUSE)
     }
 
     pub(super) fn add_pool(&self, pool: &Arc<Pool>) {

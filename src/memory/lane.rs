@@ -3,11 +3,15 @@
 use super::Engine;
 use super::heap::{Heap, Patience, Spot};
 use crate::error::Result;
-use crate::framework::{Device, Framework, Pace, Place, Queue, insist, native};
+use crate::framework::{Buffer, Device, Framework, Pace, Place, Queue, Space, insist, native};
 use crate::stream::{Point, Points, Timeline};
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::sync::atomic::Ordering::Relaxed;
 
 pub const LARGEST_STAGING: usize = 32 << 20;
+pub const BOUNCE_BYTES: usize = 64 << 10;
+/// With the staging slabs, these stay within 128 MiB of pinned memory.
+const MOST_BOUNCES: usize = 64;
 /// Direct I/O needs whole pages.
 const STAGING_ALIGNMENT: usize = 4096;
 /// A caller that queues work faster than it runs waits once this much scratch is tied up.
@@ -16,34 +20,53 @@ const PENDING_SCRATCH: usize = 256 << 20;
 /// A heap, and the place and size of a block from it.
 type Lease<'a> = (&'a Heap, Spot, usize);
 
+/// A queue for one blocking call at a time, so that none waits behind unrelated work.
+pub(super) struct SpareQueue {
+    queue: Box<dyn Queue>,
+    bounce: OnceCell<Option<Buffer>>,
+}
+
 pub struct Lane<'a> {
     pub engine: &'a Engine,
     pub queue: &'a dyn Queue,
     /// None if the caller waits for the work.
     timeline: Option<&'a Timeline>,
+    spare: Option<&'a SpareQueue>,
     is_finished: Cell<bool>,
     leases: RefCell<Vec<Lease<'a>>>,
 }
 
 impl Engine {
+    #[inline(always)]
+    fn take_spare_queue(&self) -> Result<Box<SpareQueue>> {
+        let spare = self.spare_queues.lock().pop();
+        spare.map_or_else(
+            || {
+                Ok(Box::new(SpareQueue {
+                    queue: self.context.new_queue(Pace::Foreground)?,
+                    bounce: OnceCell::new(),
+                }))
+            },
+            Ok,
+        )
+    }
+
     /// Runs `work` on `timeline`, which is this engine's; without one, on a spare queue to its end.
-    #[inline]
+    #[inline(always)]
     pub fn on_lane<R>(
         &self,
         timeline: Option<&Timeline>,
         work: impl FnOnce(&Lane) -> Result<R>,
     ) -> Result<R> {
-        let mut spare = None;
-        let queue = match timeline {
-            Some(timeline) => timeline.queue(),
-            None if self.device.framework == Framework::Native => native::inline_queue(),
-            None => {
-                let queue = self.spare_queues.lock().pop();
-                &**spare.insert(queue.map_or_else(|| self.context.new_queue(Pace::Foreground), Ok)?)
-            }
+        let is_native = self.device.framework == Framework::Native;
+        let spare = if timeline.is_none() && !is_native { Some(self.take_spare_queue()?) } else { None };
+        let queue = match (timeline, &spare) {
+            (Some(timeline), _) => timeline.queue(),
+            (None, Some(spare)) => &*spare.queue,
+            (None, None) => native::inline_queue(),
         };
-        let lane =
-            Lane { engine: self, queue, timeline, is_finished: Cell::new(false), leases: RefCell::default() };
+        let (is_finished, leases) = Default::default();
+        let lane = Lane { engine: self, queue, timeline, spare: spare.as_deref(), is_finished, leases };
         let result = work(&lane);
         // Also after a failure: what was queued before it still uses the caller's memory.
         let finished =
@@ -64,6 +87,16 @@ impl<'a> Lane<'a> {
     /// Says that nothing is left in the queue, and that nothing more will be put there.
     pub fn note_finished(&self) {
         self.is_finished.set(true);
+    }
+
+    /// `BOUNCE_BYTES` of pinned memory that come with a blocking lane, and cost nothing to get.
+    #[inline]
+    pub fn bounce(&self) -> Option<usize> {
+        let pin = || {
+            let may_pin = self.engine.bounce_count.fetch_add(1, Relaxed) < MOST_BOUNCES;
+            may_pin.then(|| self.engine.context.allocate(Space::Pinned, BOUNCE_BYTES).ok()).flatten()
+        };
+        self.spare?.bounce.get_or_init(pin).as_ref().map(|buffer| buffer.place.address())
     }
 
     /// Never waits for other streams, which may themselves be waiting for this lane.

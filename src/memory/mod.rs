@@ -16,6 +16,6 @@ mod store;
 
 pub use allocation::{Allocation, View};
 pub use engine::{Bridge, Engine};
-pub use lane::{LARGEST_STAGING, Lane};
+pub use lane::{BOUNCE_BYTES, LARGEST_STAGING, Lane};
 pub use ordering::{Access, Use, conflicts, ordered, ordered_job};
 pub use pool::{Block, Pool, PoolOwner, Request, Stats};

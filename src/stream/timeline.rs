@@ -26,6 +26,9 @@ static TIMELINES: SharedRegistry<Timeline, { Kind::Timeline as u8 }> = SharedReg
 const END: u64 = u64::MAX;
 /// Finished fences are looked for when this many have piled up.
 const FENCE_BATCH: usize = 64;
+/// After this many operations that nobody has waited for, only every few get a fence of their own.
+const FENCED_UNHEEDED: usize = 64;
+const FENCE_SPACING: usize = 16;
 const REMEMBERED_WAITS: usize = 8;
 
 /// Everything that was queued on a timeline before its mark number `tick`.
@@ -164,6 +167,8 @@ pub struct Timeline {
     done: AtomicU64,
     /// Someone has had to wait for a fence that was recorded late.
     is_watched: AtomicBool,
+    /// Operations since someone last had to wait for one.
+    unheeded: AtomicUsize,
     siblings: Arc<AtomicUsize>,
     marks: Mutex<Marks>,
     queue: Box<dyn Queue>,
@@ -190,6 +195,7 @@ impl Timeline {
                 clock: AtomicU64::new(0),
                 done: AtomicU64::new(0),
                 is_watched: false.into(),
+                unheeded: 0.into(),
                 siblings,
                 marks: Mutex::default(),
                 queue,
@@ -272,8 +278,13 @@ impl Timeline {
     pub fn stamp(&self) -> Point {
         let point = self.now();
         if self.siblings.load(Relaxed) > 1 || self.is_watched.load(Relaxed) {
-            // If this fails, whoever needs the fence records it and hears why.
-            let _ = self.mark(&mut self.marks.lock());
+            // Threads that race may lose a count, which only shifts the next fence.
+            let unheeded = self.unheeded.load(Relaxed);
+            self.unheeded.store(unheeded + 1, Relaxed);
+            if unheeded < FENCED_UNHEEDED || unheeded.is_multiple_of(FENCE_SPACING) {
+                // If this fails, whoever needs the fence records it and hears why.
+                let _ = self.mark(&mut self.marks.lock());
+            }
         }
         point
     }
@@ -301,6 +312,9 @@ impl Timeline {
         let done = self.done();
         if done >= tick {
             return Ok(None);
+        }
+        if asker != Asker::Poll {
+            self.unheeded.store(0, Relaxed);
         }
         let finished = marks.fences.partition_point(|mark| mark.0 <= done);
         marks.fences.drain(..finished);

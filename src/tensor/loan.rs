@@ -2,11 +2,12 @@
 
 use super::rooms::Pace;
 use super::site::PARKED;
-use super::storage::{Room, RoomKey, State, Steady, Storage, room_request};
+use super::storage::{RoomKey, State, Steady, Storage, room_request};
 use super::{Site, Tensor};
 use crate::error::Result;
 use crate::intervals::covers;
 use crate::memory::{Access, Allocation, View};
+use crate::sync::SpinGuard;
 use std::borrow::Borrow;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -44,18 +45,40 @@ pub struct Loan<S: Borrow<Storage> = Arc<Storage>> {
 
 pub type BriefLoan<'a> = Loan<&'a Storage>;
 
+/// Cheaper than a loan for as long as it takes to queue work: the storage simply stays locked.
+pub struct Latch<'a> {
+    state: SpinGuard<'a, State>,
+    room: RoomKey,
+}
+
+impl<'a> Latch<'a> {
+    /// Succeeds if the request repeats the latest one. It never waits, so a launch may take several.
+    #[inline(always)]
+    pub fn try_take(tensor: &'a Tensor, site: &Site, access: Access) -> Option<Self> {
+        let mut state = tensor.storage.state.try_lock()?;
+        let room = state.steady_room(&tensor.range, site, access.writes())?;
+        state.room(&room).last_used = site.tick();
+        Some(Self { state, room })
+    }
+
+    /// The room's memory, and the offset of `tensor` in it.
+    #[inline(always)]
+    pub fn locate(&mut self, tensor: &Tensor) -> (&Allocation, usize) {
+        (&self.state.room(&self.room).allocation, tensor.range.start - self.room.range.start)
+    }
+}
+
 impl State {
     #[inline(always)]
-    fn lend(&mut self, key: RoomKey, range: &Range<usize>, site: &Site, writes: bool) -> (u64, &Room) {
+    fn lend(&mut self, key: RoomKey, range: &Range<usize>, site: &Site, writes: bool) -> u64 {
         let (id, site_address) = (self.new_id(), std::ptr::from_ref(site) as usize);
         self.loans.insert(
             range.clone(),
             id,
             LoanRecord { room: key.clone(), site: site_address, writes, is_fixed: false },
         );
-        let room = self.room(&key);
-        room.loans += 1;
-        (id, room)
+        self.room(&key).loans += 1;
+        id
     }
 
     #[inline(always)]
@@ -86,26 +109,28 @@ impl<S: Borrow<Storage>> Loan<S> {
         }
     }
 
-    /// Succeeds if the request repeats the latest one. `then` gets the room's memory, and the loan's
-    /// offset there.
+    /// `commits` says whether a write outdates the other copies at once.
     #[inline(always)]
-    pub(super) fn repeat<R>(
-        tensor: &Tensor,
-        storage: impl FnOnce() -> S,
-        site: &Site,
+    pub(super) fn begin(
+        storage: S,
+        range: &Range<usize>,
+        site: &Arc<Site>,
         access: Access,
-        then: impl FnOnce(&Arc<Allocation>, usize) -> R,
-    ) -> Option<(Self, R)> {
-        let (mut state, range) = (tensor.storage.state.lock(), &tensor.range);
-        let key = state.steady_room(range, site, access.writes())?;
-        let offset = range.start - key.range.start;
-        let (id, room) = state.lend(key, range, site, access.writes());
-        let result = then(&room.allocation, offset);
-        Some((Self::new(storage(), range, id, access, false), result))
+        commits: bool,
+    ) -> Result<Self> {
+        let mut state = storage.borrow().state.lock();
+        let id = state
+            .steady_room(range, site, access.writes())
+            .map(|key| state.lend(key, range, site, access.writes()));
+        drop(state);
+        match id {
+            Some(id) => Ok(Self::new(storage, range, id, access, false)),
+            None => Self::begin_anew(storage, range, site, access, commits),
+        }
     }
 
     #[inline(never)]
-    pub(super) fn begin(
+    fn begin_anew(
         storage: S,
         range: &Range<usize>,
         site: &Arc<Site>,
@@ -130,7 +155,7 @@ impl<S: Borrow<Storage>> Loan<S> {
             if !is_uncommitted {
                 state.commit(&key, range, writes);
             }
-            Ok(state.lend(key, range, site, writes).0)
+            Ok(state.lend(key, range, site, writes))
         })?;
         Ok(Self::new(storage, range, id, access, is_uncommitted))
     }

@@ -15,12 +15,12 @@ mod rooms;
 mod site;
 mod storage;
 
-pub use loan::{BriefLoan, Loan};
+pub use loan::{BriefLoan, Latch, Loan};
 pub use operand::{Backing, Held, Operand};
 pub use site::Site;
 
 use crate::error::Result;
-use crate::memory::{Access, Allocation, View};
+use crate::memory::Access;
 use smallvec::SmallVec;
 use std::ops::Range;
 use std::sync::Arc;
@@ -129,29 +129,13 @@ impl Tensor {
     /// Lends the bytes on `site`. For a write, copies elsewhere are outdated from now on.
     #[inline]
     pub fn acquire(&self, site: &Arc<Site>, access: Access) -> Result<Loan> {
-        match Loan::repeat(self, || self.storage.clone(), site, access, |_, _| ()) {
-            Some((loan, ())) => Ok(loan),
-            None => Loan::begin(self.storage.clone(), &self.range, site, access, true),
-        }
+        Loan::begin(self.storage.clone(), &self.range, site, access, true)
     }
 
     /// The same, but copies elsewhere stay valid unless the loan is committed.
     #[inline]
     pub fn reserve(&self, site: &Arc<Site>, access: Access) -> Result<BriefLoan<'_>> {
         Loan::begin(&*self.storage, &self.range, site, access, false)
-    }
-
-    /// `reserve` with the loan's view, if the request repeats the latest one.
-    #[inline(always)]
-    pub fn reserve_again(&self, site: &Site, access: Access) -> Option<(BriefLoan<'_>, View)> {
-        let (size, is_read_only) = (self.range.len(), !access.writes());
-        let view = |allocation: &Arc<Allocation>, offset| View {
-            allocation: allocation.clone(),
-            offset,
-            size,
-            is_read_only,
-        };
-        Loan::repeat(self, || &*self.storage, site, access, view)
     }
 
     /// Keeps its rooms on `site` from being the next to be evicted.

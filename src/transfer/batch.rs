@@ -169,9 +169,13 @@ fn copy_alone(direction: Direction, used: &Use, host: usize) -> Result {
 ///
 /// # Safety
 /// Each host address is valid for the size of the use at its index until this returns.
-pub unsafe fn copy_batch(direction: Direction, uses: &[Use], hosts: &[usize]) -> Result {
+pub unsafe fn copy_batch(
+    direction: Direction,
+    uses: &[Use],
+    hosts: impl ExactSizeIterator<Item = usize> + Clone,
+) -> Result {
     let _span = trace::span("transfer", uses.iter().map(|used| used.range.len()).sum(), || "batch".into());
-    let pieces = || uses.iter().zip(hosts.iter().copied());
+    let pieces = || uses.iter().zip(hosts.clone());
     let destination = |(used, host): (&Use, usize)| {
         (direction.arrange(used.place(), Place::Host(host)).0, used.range.len())
     };

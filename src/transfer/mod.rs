@@ -6,6 +6,7 @@
 
 mod across;
 mod batch;
+mod direct;
 mod file;
 mod fill;
 mod pipeline;
@@ -20,7 +21,7 @@ pub use fill::fill;
 pub use region::Region;
 pub use within::copy_box;
 
-use crate::error::Result;
+use crate::error::{Result, Status};
 use crate::framework::{Framework, Layout, Place};
 use crate::memory::{Access, Allocation, Engine, Use, conflicts, ordered, ordered_job};
 use crate::shard::Shard;
@@ -157,7 +158,7 @@ impl<'a> Copy<'a> {
     }
 
     /// Without a stream, returns when the copy is done. The caller's memory is free on return.
-    #[inline(always)]
+    #[inline(never)]
     pub fn start(&self, stream: Option<&Stream>) -> Result {
         self.accounted(|uses| {
             check_stream(stream, uses)?;
@@ -250,8 +251,44 @@ pub unsafe fn copy_with_caller(
     host: usize,
     stream: Option<&Stream>,
 ) -> Result {
+    let (place, size, engine) = (used.place(), used.range.len(), used.allocation.engine());
+    if stream.is_none()
+        && place.host().is_none()
+        && size.wrapping_sub(1) < direct::ALWAYS_UP_TO
+        && !trace::is_on()
+    {
+        match ordered(std::slice::from_ref(&used), None, || {
+            direct::copy(engine, direction, place, host, size)
+        }) {
+            Err(error) if error.status() == Status::Unsupported => {}
+            result => {
+                let (dst, src) = direction.arrange(Some(used.allocation), None);
+                return result.map(|()| count_traffic(dst, src, size));
+            }
+        }
+    }
     // SAFETY: the caller's promise is the same.
     let outer = unsafe { Side::callers(Layout::linear(Place::Host(host), used.range.len())) };
     let (dst, src) = direction.arrange(Side::of(used), outer);
     Copy::new(dst, src).start(stream)
+}
+
+/// Between two ranges of one size.
+#[inline(always)]
+pub fn copy_linear(dst: Use, src: Use, stream: Option<&Stream>) -> Result {
+    let (to, from, size) = (dst.place(), src.place(), dst.range.len());
+    let is_on_device = |timeline: &&Timeline| {
+        let pool = dst.allocation.pool();
+        to.host().or(from.host()).is_none()
+            && std::ptr::eq(pool, src.allocation.pool())
+            && timeline.is_on(&pool.engine.context)
+    };
+    // The commonest copy to queue needs no route, and its cost is all in the call.
+    match stream.map(Stream::timeline).filter(is_on_device) {
+        Some(on) if size > 0 && !to.overlaps(size, from, size) && !trace::is_on() => {
+            // SAFETY: both ranges are apart and of this queue's device, and their uses are recorded.
+            ordered(&[src, dst], Some(on), || unsafe { on.queue().copy(to, from, size) })
+        }
+        _ => Copy::new(Side::of(dst), Side::of(src)).start(stream),
+    }
 }

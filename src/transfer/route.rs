@@ -1,17 +1,12 @@
 //! The fastest way between two places.
 
 use super::sides::{DeviceBox, HostBox};
-use super::{Direction, across, pipeline, within};
+use super::{Direction, across, direct, pipeline, within};
 use crate::error::{Result, Status};
 use crate::framework::{Layout, Space};
 use crate::memory::{Allocation, Engine, Lane};
 use crate::stream::Timeline;
 use std::sync::Arc;
-
-/// Up to here the driver's own handling of ordinary memory is as fast as staging.
-const DIRECT_UP_TO: usize = 384 << 10;
-/// The same for strided copies, where the driver also pays for each row.
-const DIRECT_ROWS: usize = 64;
 
 /// Bytes that stay valid until the work on them is over.
 #[derive(Clone, Copy)]
@@ -101,8 +96,7 @@ impl<'a> Route<'a> {
         match self.way {
             Way::Within(engine) => engine.on_lane(on, |lane| within::move_box(lane, dst, src)),
             Way::Bus(engine, direction) => {
-                let is_small = dst.size() <= DIRECT_UP_TO && dst.extent[1] * dst.extent[2] <= DIRECT_ROWS;
-                if on.is_none() && !is_small && !self.reaches_host(engine, direction) {
+                if on.is_none() && !direct::suits(engine, dst) && !self.reaches_host(engine, direction) {
                     return self.run_staged(None);
                 }
                 match engine.on_lane(on, |lane| within::copy_last(lane, dst, src)) {

@@ -67,6 +67,7 @@ fn describe(api: &Api, ordinal: i32) -> Result<Device> {
             is_divisible: true,
             shares_host_memory: false,
             worthwhile_copy: 256 << 10,
+            inlines_small_uploads: true,
             copies_lists: true,
             pins_in_place: true,
         },

@@ -39,6 +39,7 @@ pub fn device() -> &'static Device {
                 is_divisible: true,
                 shares_host_memory: true,
                 worthwhile_copy: 1,
+                inlines_small_uploads: true,
                 copies_lists: false,
                 pins_in_place: false,
             },

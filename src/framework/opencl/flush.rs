@@ -5,6 +5,7 @@
 
 use super::api::{Api, Object, cl, is_exiting};
 use super::context::Shared;
+use crate::error::Result;
 use crate::sync::SpinLock;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -26,13 +27,12 @@ impl Flushable {
         Self { object, flushed_at: SpinLock::new(Instant::now()), is_promised: false.into() }
     }
 
-    /// The commands stand even if this fails, and the next wait flushes again.
-    fn flush(&self, api: &Api) {
+    pub fn flush(&self, api: &Api) -> Result {
         // SAFETY: the queue is alive.
-        let _ = unsafe { cl!(api, clFlush(self.object.raw())) };
-        *self.flushed_at.lock() = Instant::now();
+        unsafe { cl!(api, clFlush(self.object.raw())) }.map(|()| *self.flushed_at.lock() = Instant::now())
     }
 
+    /// The commands stand even if the flush fails, and the next wait flushes again.
     #[inline]
     pub fn flush_soon(self: &Arc<Self>, shared: &Shared) {
         if self.is_promised.load(SeqCst) {
@@ -41,7 +41,7 @@ impl Flushable {
         let is_burst = shared.device.kind == crate::framework::DeviceType::Gpu
             && self.flushed_at.lock().elapsed() < BURST;
         if !(is_burst && self.promise(shared)) {
-            self.flush(shared.api);
+            let _ = self.flush(shared.api);
         }
     }
 
@@ -54,7 +54,7 @@ impl Flushable {
             if let Some(queue) = queue.upgrade() {
                 queue.is_promised.store(false, SeqCst);
                 if !is_exiting() {
-                    queue.flush(api);
+                    let _ = queue.flush(api);
                 }
             }
             Ok(())

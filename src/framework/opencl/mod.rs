@@ -111,6 +111,7 @@ fn describe(
             traits: Traits {
                 is_divisible: false,
                 worthwhile_copy: 512 << 10,
+                inlines_small_uploads: false,
                 copies_lists: false,
                 pins_in_place: false,
                 shares_host_memory: number_of(CL_DEVICE_HOST_UNIFIED_MEMORY)

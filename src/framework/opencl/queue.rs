@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::framework::{Fence, Layout, Pace, Place, Queue, concrete, unsupported};
 use once_cell::sync::OnceCell;
 use opencl_sys::*;
+use parking_lot::Mutex;
 use std::any::Any;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
@@ -20,7 +21,7 @@ pub struct ClQueue {
 }
 
 struct Timing {
-    queue: Object,
+    queue: Arc<Flushable>,
     /// NVIDIA's driver gives a marker no time of its own, so a few bytes are filled here instead.
     target: Object,
 }
@@ -193,33 +194,27 @@ impl ClQueue {
         check(code, "clEnqueue*BufferRect")
     }
 
-    /// The event that `enqueue` gives, flushed so that other queues and the host can wait for it.
-    ///
     /// # Safety
-    /// `enqueue` gives a new event of `queue`, which is alive.
-    unsafe fn fence(
-        &self,
-        queue: cl_command_queue,
-        enqueue: impl FnOnce(&mut cl_event) -> Result,
-    ) -> Result<ClFence> {
-        let (api, mut event) = (self.shared.api, null_mut());
-        enqueue(&mut event)?;
-        // SAFETY: the caller vouches for both.
-        unsafe {
-            let event = Object::new(event, api.clReleaseEvent);
-            cl!(api, clFlush(queue))?;
-            Ok(ClFence { api, event, context: self.shared.context.raw() as usize })
-        }
+    /// `event` is a new event of `queue`.
+    unsafe fn fence(&self, queue: &Arc<Flushable>, event: cl_event) -> ClFence {
+        let (api, context) = (self.shared.api, self.shared.context.raw() as usize);
+        // SAFETY: the caller gives its reference up.
+        let event = unsafe { Object::new(event, api.clReleaseEvent) };
+        ClFence { api, event, context, unflushed: Mutex::new(Some(queue.clone())) }
     }
 
     fn marker(&self) -> Result<ClFence> {
-        let queue = self.handle();
-        // SAFETY: the queue is alive.
-        unsafe {
-            self.fence(queue, |event| {
-                cl!(self.shared.api, clEnqueueMarkerWithWaitList(queue, 0, null(), event))
-            })
+        let mut event = null_mut();
+        // SAFETY: the queue is alive, and the event is new.
+        let fence = unsafe {
+            cl!(self.shared.api, clEnqueueMarkerWithWaitList(self.handle(), 0, null(), &mut event))?;
+            self.fence(&self.queue, event)
+        };
+        match self.pace {
+            Pace::Background => self.submit(),
+            Pace::Foreground => fence.flush()?,
         }
+        Ok(fence)
     }
 }
 
@@ -305,20 +300,20 @@ impl Queue for ClQueue {
 
     fn record_timed(&self) -> Result<Arc<dyn Fence>> {
         let open = || {
-            let queue = self.shared.create_queue(CL_QUEUE_PROFILING_ENABLE)?;
+            let queue = Arc::new(Flushable::new(self.shared.create_queue(CL_QUEUE_PROFILING_ENABLE)?));
             Ok(Timing { queue, target: self.shared.create_buffer(0, 4)? })
         };
         let (Timing { queue, target }, after) = (self.timing.get_or_try_init(open)?, self.marker()?);
-        let (queue, zero) = (queue.raw(), c"".as_ptr().cast());
+        after.flush()?;
+        let (raw, zero, mut event) = (queue.object.raw(), c"".as_ptr().cast(), null_mut());
         // SAFETY: queue, buffer and event are alive and of one context, and the fill fits.
         let timed: Arc<dyn Fence> = Arc::new(unsafe {
-            self.fence(queue, |event| {
-                cl!(
-                    self.shared.api,
-                    clEnqueueFillBuffer(queue, target.raw(), zero, 1, 0, 4, 1, &after.event.raw(), event)
-                )
-            })
-        }?);
+            cl!(
+                self.shared.api,
+                clEnqueueFillBuffer(raw, target.raw(), zero, 1, 0, 4, 1, &after.event.raw(), &mut event)
+            )?;
+            self.fence(queue, event)
+        });
         // Later work must not start before the time is taken.
         self.wait(&timed)?;
         Ok(timed)
@@ -329,6 +324,7 @@ impl Queue for ClQueue {
         let Some(fence) = fence.filter(|fence| fence.context == self.shared.context.raw() as usize) else {
             return Ok(false);
         };
+        fence.flush()?;
         // SAFETY: queue and event are alive, and of one context.
         unsafe {
             cl!(
@@ -349,9 +345,17 @@ struct ClFence {
     api: &'static Api,
     event: Object,
     context: usize,
+    /// Its queue, until that has been flushed for it.
+    unflushed: Mutex<Option<Arc<Flushable>>>,
 }
 
 impl ClFence {
+    /// Needed before another queue waits for it, or the host asks after it.
+    fn flush(&self) -> Result {
+        let mut unflushed = self.unflushed.lock();
+        unflushed.as_ref().map_or(Ok(()), |queue| queue.flush(self.api)).map(|()| *unflushed = None)
+    }
+
     fn nanoseconds(&self) -> Result<cl_ulong> {
         // SAFETY: the event is alive, and the value has this type.
         unsafe {
@@ -366,6 +370,7 @@ impl ClFence {
 
 impl Fence for ClFence {
     fn is_done(&self) -> Result<bool> {
+        self.flush()?;
         // SAFETY: the event is alive, and the value has this type.
         let status: cl_int = unsafe {
             cl_info!(
