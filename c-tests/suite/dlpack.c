@@ -135,6 +135,23 @@ TEST(dlpack_export_imports_again_without_a_copy) {
   CHECK_TENSOR(new_slice(tensor, 3, 103), new_host()->backend, noise(100, 2));
 }
 
+TEST(kernel_on_a_dlpack_import_starts_at_its_byte_offset) {
+  co_kernel ramp = new_kernels(t).ramp;
+  foreach (size_t, offset, 3, SIZE / 2) {
+    note("offset %zu", offset);
+    uint8_t *expected = new_copy(noise(SIZE, 1), SIZE);
+    co_tensor tensor = new_tensor_holding(t->backend, expected, SIZE);
+    DLManagedTensorVersioned **slot =
+        export(new_slice(tensor, offset, offset + SIZE / 4), t, CO_READ_WRITE, CO_BLOCKING);
+    co_tensor again = import(*slot, t, CO_BLOCKING);
+    *slot = NULL;
+    OK(LAUNCH(ramp, ITEMS(SIZE / 4), CO_BLOCKING, TENSOR(again, CO_READ_WRITE), VALUE(uint32_t, 9)));
+    apply_ramp(expected + offset, 9, SIZE / 4);
+    OK(co_tensor_free(again));
+    CHECK_TENSOR(tensor, t->backend, expected);
+  }
+}
+
 TEST_ON(ON_DRIVERS, dlpack_import_of_device_memory_follows_the_producers_stream) {
   void *buffer = new_foreign_buffer(t, SIZE);
   producer *source = new_producer(buffer, SIZE - 12);

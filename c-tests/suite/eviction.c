@@ -1,4 +1,5 @@
 /* Working sets that outgrow a device. */
+#include "dlpack_abi.h"
 #include "suite.h"
 
 /* A backend of four blocks. */
@@ -116,4 +117,99 @@ TEST_ON(ON_DRIVERS, launch_never_evicts_its_own_arguments) {
                                      TENSOR(new_tensor(3 * BLOCK), CO_READ), VALUE(uint32_t, 3)));
   CHECK_TENSOR(y, host->backend, expected);
   CHECK_TENSOR(bystander, host->backend, noise(2 * BLOCK, 2));
+}
+
+TEST(launch_makes_room_from_other_tensors_than_its_arguments) {
+  const target *small = new_small(t);
+  co_tensor resident[4];
+  for (size_t i = 0; i < 4; i++) resident[i] = new_tensor_holding(small->backend, noise(BLOCK, i), BLOCK);
+  co_tensor absent = new_tensor_holding(new_host()->backend, noise(BLOCK, 4), BLOCK);
+  OK(LAUNCH(new_kernels(small).axpy, ITEMS(KIB), CO_BLOCKING, TENSOR(absent, CO_READ_WRITE),
+            TENSOR(resident[0], CO_READ), VALUE(uint32_t, 3)));
+  CHECK_EQ(settled_stats(small).bytes_in, 5 * BLOCK);
+  CHECK_EQ(settled_stats(small).evicted_bytes, BLOCK);
+}
+
+TEST(small_slice_of_a_resident_tensor_leaves_room_for_the_next_argument) {
+  const target *small = new_small(t);
+  uint8_t *expected = new_copy(noise(3 * BLOCK, 1), 3 * BLOCK);
+  co_tensor resident = new_tensor_holding(small->backend, expected, 3 * BLOCK);
+  co_tensor absent = new_tensor_holding(new_host()->backend, noise(2 * BLOCK, 2), 2 * BLOCK);
+  OK(LAUNCH(new_kernels(small).axpy, ITEMS(KIB), CO_BLOCKING,
+            TENSOR(new_slice(resident, 0, KIB), CO_READ_WRITE), TENSOR(absent, CO_READ), VALUE(uint32_t, 3)));
+  apply_axpy(expected, noise(2 * BLOCK, 2), 3, KIB);
+  CHECK_TENSOR(resident, t->backend, expected);
+}
+
+TEST(slice_and_its_whole_need_room_only_once) {
+  const target *small = new_small(t);
+  uint8_t *expected = new_copy(noise(3 * BLOCK, 1), 3 * BLOCK);
+  co_tensor whole = new_tensor_holding(new_host()->backend, expected, 3 * BLOCK);
+  OK(LAUNCH(new_kernels(small).axpy, ITEMS(KIB), CO_BLOCKING,
+            TENSOR(new_slice(whole, BLOCK, 3 * BLOCK), CO_READ_WRITE), TENSOR(whole, CO_READ),
+            VALUE(uint32_t, 3)));
+  apply_axpy(expected + BLOCK, expected, 3, KIB);
+  CHECK_TENSOR(whole, t->backend, expected);
+}
+
+TEST(end_of_a_loan_counts_as_a_use) {
+  const target *small = new_small(t);
+  co_tensor first = new_tensor_holding(small->backend, noise(BLOCK, 0), BLOCK);
+  co_mem loan = new_loan(first, small->backend, CO_READ_WRITE);
+  for (size_t i = 1; i < 4; i++) new_tensor_holding(small->backend, noise(BLOCK, i), BLOCK);
+  OK(co_free(loan));
+  new_tensor_holding(small->backend, noise(BLOCK, 4), BLOCK);
+  CHECK_TENSOR(first, small->backend, noise(BLOCK, 0));
+  CHECK_EQ(settled_stats(small).bytes_in, 5 * BLOCK);
+}
+
+TEST(copy_that_was_passed_over_is_evicted_after_its_loan) {
+  const target *small = new_small(t);
+  co_tensor lent = new_tensor_holding(small->backend, noise(BLOCK, 0), BLOCK);
+  co_mem loan = new_loan(lent, small->backend, CO_READ);
+  for (size_t i = 1; i < 6; i++) new_tensor_holding(small->backend, noise(BLOCK, i), BLOCK);
+  OK(co_free(loan));
+  new_mem(small->backend, 4 * BLOCK);
+  CHECK_TENSOR(lent, t->backend, noise(BLOCK, 0));
+}
+
+TEST(outdated_copy_goes_before_an_older_one) {
+  const target *small = new_small(t);
+  co_tensor newest;
+  for (size_t i = 0; i < 4; i++) newest = new_tensor_holding(small->backend, noise(BLOCK, i), BLOCK);
+  write_tensor(newest, new_host()->backend, noise(BLOCK, 4));
+  new_tensor_holding(small->backend, noise(BLOCK, 5), BLOCK);
+  CHECK_EQ(settled_stats(small).evicted_bytes, 0);
+}
+
+/* A tensor that is dirty on the target. Its home is imported host memory, so evictions run on a thread. */
+static co_tensor new_slow_to_evict(const target *t) {
+  DLTensor bytes = {.data = new_bytes(8 * KIB, 0),
+                    .device = {kDLCPU, 0},
+                    .ndim = 1,
+                    .dtype = {kDLUInt, 8, 1},
+                    .shape = &(int64_t){8 * KIB}};
+  DLManagedTensorVersioned *managed =
+      new_copy(&(DLManagedTensorVersioned){.version = {1, 0}, .dl_tensor = bytes}, sizeof *managed);
+  co_tensor tensor;
+  OK(co_tensor_from_dlpack(managed, new_host()->backend, CO_BLOCKING, &tensor));
+  write_tensor(own_tensor(tensor), t->backend, noise(8 * KIB, 1));
+  return tensor;
+}
+
+TEST_ON(ON_DRIVERS, loan_calls_off_an_eviction_for_good) {
+  co_tensor tensor = new_slow_to_evict(t), left = new_slice(tensor, 0, 4 * KIB);
+  OK(co_tensor_evict(left, t->backend));
+  touch(left, t, CO_READ);
+  OK(co_tensor_evict(new_slice(tensor, 4 * KIB, 8 * KIB), t->backend));
+  uint64_t before = settled_stats(t).bytes_in;
+  CHECK_TENSOR(left, t->backend, noise(8 * KIB, 1));
+  CHECK_EQ(settled_stats(t).bytes_in, before);
+}
+
+TEST_ON(ON_DRIVERS, later_evictions_complete_earlier_ones_without_a_synchronize) {
+  co_tensor tensor = new_slow_to_evict(t), other = new_tensor(1);
+  OK(co_tensor_evict(tensor, t->backend));
+  for (; stats_of(t->backend).live_bytes > 0; pause_for(0.001)) OK(co_tensor_evict(other, t->backend));
+  CHECK_TENSOR(tensor, t->backend, noise(8 * KIB, 1));
 }

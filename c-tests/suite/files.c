@@ -44,12 +44,16 @@ TEST(file_offsets_pass_4_gib) {
   CHECK_MEM(copy, 0, noise(100, 1), 100);
 }
 
+static int open_direct(temp_file file) {
+  int direct = open(file.path, O_RDWR | O_DIRECT | O_CLOEXEC);
+  if (direct < 0) SKIP("this file system has no O_DIRECT");
+  return own_fd(direct);
+}
+
 TEST(file_opened_for_direct_io_works_at_any_alignment) {
   size_t size = scaled(3 * MIB, 64 * KIB);
   temp_file file = new_file_holding(noise(size, 1), size);
-  int direct = open(file.path, O_RDWR | O_DIRECT | O_CLOEXEC);
-  if (direct < 0) SKIP("this file system has no O_DIRECT");
-  own_fd(direct);
+  int direct = open_direct(file);
   co_mem mem = new_mem(t->backend, size);
   OK(co_sync_in_file(mem, 0, direct, 0, size));
   CHECK_MEM(mem, 0, noise(size, 1), size);
@@ -57,6 +61,20 @@ TEST(file_opened_for_direct_io_works_at_any_alignment) {
   CHECK_MEM(mem, 1, noise(size, 1) + 3, size - 10);
   OK(co_sync_out_file(mem, 1, direct, 3, size - 10));
   check_file(file.fd, noise(size, 1), size);
+}
+
+TEST(direct_io_keeps_the_callers_locks_and_flags) {
+  temp_file file = new_file_holding(noise(64 * KIB, 1), 64 * KIB);
+  int direct = open_direct(file), flags = fcntl(direct, F_GETFL);
+  struct flock lock = {.l_type = F_WRLCK};
+  CHECK_EQ(fcntl(direct, F_SETLK, &lock), 0);
+  co_mem mem = new_mem(t->backend, 64 * KIB);
+  OK(co_sync_in_file(mem, 0, direct, 0, 64 * KIB));
+  OK(co_sync_out_file(mem, 1, direct, 3, 100));
+  CHECK_EQ(fcntl(direct, F_GETFL), flags);
+  /* Unlike F_GETLK, this sees the locks of its own process. */
+  CHECK_EQ(fcntl(file.fd, F_OFD_GETLK, &lock), 0);
+  CHECK_EQ(lock.l_type, F_WRLCK);
 }
 
 TEST(short_file_fails_and_exposes_no_earlier_bytes) {

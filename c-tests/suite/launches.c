@@ -98,6 +98,20 @@ TEST(any_view_or_slice_is_an_argument) {
   }
 }
 
+TEST_ON(ON_OPENCL, unaligned_argument_may_not_overlap_another_that_is_written) {
+  co_kernel axpy = new_kernels(t).axpy;
+  uint8_t *expected = new_copy(noise(SIZE, 1), SIZE);
+  co_tensor whole = new_tensor_holding(t->backend, expected, SIZE), part = new_slice(whole, 101, 201);
+  FAILS(CO_ERR_UNSUPPORTED, LAUNCH(axpy, ITEMS(100), CO_BLOCKING, TENSOR(whole, CO_READ_WRITE),
+                                   TENSOR(part, CO_READ_WRITE), VALUE(uint32_t, 3)));
+  SAYS("overlap");
+  CHECK_TENSOR(whole, t->backend, expected);
+  OK(LAUNCH(axpy, ITEMS(100), CO_BLOCKING, TENSOR(whole, CO_READ_WRITE), TENSOR(part, CO_READ),
+            VALUE(uint32_t, 3)));
+  apply_axpy(expected, expected + 101, 3, 100);
+  CHECK_TENSOR(whole, t->backend, expected);
+}
+
 TEST_PAIR(tensor_follows_kernels_between_backends) {
   co_kernel here = new_kernels(t).axpy, there = new_kernels(u).axpy;
   uint8_t *expected = new_bytes(SIZE, 0);

@@ -142,6 +142,33 @@ TEST(free_racing_with_a_copy_gives_a_whole_copy_or_none) {
   }
 }
 
+typedef struct report_race {
+  const target *t;
+  atomic_bool is_over;
+} report_race;
+
+static void end_race(void *race) { ((report_race *)race)->is_over = true; }
+
+static void report_or_give_up_memory(size_t index, void *argument) {
+  report_race *race = argument;
+  defer(end_race, race);
+  size_t length;
+  while (index == 1 && !race->is_over) OK(co_backend_report(race->t->backend, NULL, 0, &length));
+  atomic_int *releases = new_counter();
+  co_raw raw = {CO_NATIVE, 0, new_bytes(64, 0), 64, count_release, releases, {0}}, returned;
+  for (size_t round = 1; round <= scaled(100 * 1000, 200) && !race->is_over; round++) {
+    co_mem mem;
+    OK(co_mem_from_raw(race->t->backend, &raw, CO_BLOCKING, &mem));
+    OK(round % 2 ? co_free(mem) : co_mem_into_raw(mem, &returned));
+    if (round % 2 == 0) returned.release(returned.owner);
+    CHECK_EQ(*releases, round);
+  }
+}
+
+TEST_ONCE(report_on_another_thread_keeps_no_memory_alive) {
+  run_threads(2, report_or_give_up_memory, &(report_race){.t = t});
+}
+
 TEST(size_zero_succeeds_everywhere) {
   co_stream stream = new_stream(t->backend);
   co_mem full = new_mem_holding(t->backend, "data", 4),

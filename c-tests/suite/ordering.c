@@ -132,6 +132,16 @@ TEST(write_waits_for_every_earlier_reader) {
   for (size_t i = 0; i < COUNT(copies); i++) CHECK_MEM(copies[i], 0, noise(SIZE, 1) + i * 100, SIZE / 2);
 }
 
+TEST(write_to_a_part_leaves_other_readers_remembered) {
+  co_mem source = new_mem_holding(t->backend, noise(SIZE, 1), SIZE), copies[8];
+  for (size_t i = 0; i < COUNT(copies); i++) copies[i] = new_mem(t->backend, SIZE);
+  for (size_t i = 0; i < COUNT(copies); i++)
+    OK(co_copy(copies[i], 0, source, 0, i % 2 ? SIZE : KIB, new_delayed_stream(t)));
+  OK(co_fill(source, 0, KIB, "h", 1, new_stream(t->backend)));
+  OK(co_sync_in(source, KIB, noise(SIZE, 2), SIZE - KIB));
+  for (size_t i = 0; i < COUNT(copies); i++) CHECK_MEM(copies[i], 0, noise(SIZE, 1), i % 2 ? SIZE : KIB);
+}
+
 TEST(one_shared_byte_is_a_conflict) {
   co_mem mem = new_mem_holding(t->backend, noise(SIZE, 1), SIZE);
   OK(co_fill(new_view(mem, 0, 1001), 0, 1001, "a", 1, new_delayed_stream(t)));

@@ -1,4 +1,4 @@
-/* Sharing memory, streams and contexts with a program that calls the driver itself. */
+/* Sharing memory and streams with a program that calls the driver itself. */
 #include "suite.h"
 
 enum { SIZE = 32 * 1024 };
@@ -82,6 +82,51 @@ TEST_ON(ON_CUDA, legacy_stream_is_ordered_with_blocking_access) {
     OK(co_fill(mem, 0, SIZE, "l", 1, stream));
     CHECK_MEM_FILLED(mem, 0, 'l', SIZE);
   }
+}
+
+static void check_raw_use_is_open(const target *t, co_mem mem, void *raw, co_stream stream) {
+  delay_stream(t, stream);
+  foreign_queue_fill(t, raw_stream(stream), raw, 7, SIZE);
+  CHECK_MEM_FILLED(mem, 0, 7, SIZE);
+}
+
+TEST_ON(ON_DRIVERS, background_copy_on_the_same_stream_keeps_raw_use_open) {
+  co_mem mem = new_mem(t->backend, 256 * KIB), host = new_mem(new_host()->backend, 256 * KIB);
+  co_stream stream = new_stream(t->backend);
+  void *raw = raw_memory(t, mem, CO_READ_WRITE, stream);
+  OK(co_copy(host, 0, mem, 0, 256 * KIB, stream));
+  check_raw_use_is_open(t, mem, raw, stream);
+}
+
+TEST_ON(ON_DRIVERS, second_handle_for_a_stream_keeps_raw_use_open) {
+  co_mem mem = new_mem(t->backend, SIZE);
+  co_stream stream = new_stream(t->backend), twin = adopt_stream(t, raw_stream(stream));
+  void *raw = raw_memory(t, mem, CO_READ_WRITE, stream);
+  OK(co_fill(mem, 0, SIZE, "l", 1, twin));
+  check_raw_use_is_open(t, mem, raw, stream);
+}
+
+TEST_ON(ON_CUDA, work_on_the_legacy_stream_keeps_blocking_raw_use_open) {
+  foreach (uintptr_t, legacy, 0, 1) {
+    co_mem mem = new_mem(t->backend, SIZE);
+    /* With a second stream, the library fences each operation at once. */
+    new_stream(t->backend);
+    co_stream stream = adopt_stream(t, (void *)legacy);
+    void *raw = raw_memory(t, mem, CO_READ_WRITE, CO_BLOCKING);
+    OK(co_fill(mem, 0, SIZE, "l", 1, stream));
+    check_raw_use_is_open(t, mem, raw, stream);
+  }
+}
+
+TEST_ON(ON_DRIVERS, handles_for_a_busy_stream_may_come_and_go) {
+  co_mem mem = new_mem_holding(t->backend, noise(SIZE, 1), SIZE);
+  co_stream stream = new_delayed_stream(t);
+  for (uint8_t round = 1; round <= 100; round++) {
+    co_stream passing = adopt_stream(t, raw_stream(stream));
+    OK(co_fill(mem, 0, SIZE, &round, 1, passing));
+    OK(co_stream_free(passing));
+  }
+  CHECK_MEM_FILLED(mem, 0, 100, SIZE);
 }
 
 TEST_ON(ON_DRIVERS, adopted_stream_runs_library_work_and_stays_the_callers) {
@@ -208,34 +253,4 @@ TEST(shared_memory_cannot_leave_the_registry) {
   OK(co_free(view));
   OK(co_mem_into_raw(mem, &raw));
   raw.release(raw.owner);
-}
-
-TEST_ON(ON_CUDA, backend_uses_the_primary_context) {
-  int device;
-  void *primary;
-  CHECK_EQ(CU(cuDeviceGet)(&device, t->info.ordinal), 0);
-  CHECK_EQ(CU(cuDevicePrimaryCtxRetain)(&primary, device), 0);
-  void *used = raw_context(t);
-  CHECK_EQ(CU(cuDevicePrimaryCtxRelease_v2)(device), 0);
-  CHECK(used == primary);
-}
-
-TEST_ON(ON_DRIVERS, adopted_context_runs_everything_and_stays_the_callers) {
-  void *context = new_foreign_context(t);
-  target *inside = new_copy(t, sizeof *t);
-  OK(co_backend_from_raw(t->info.framework, context, &inside->backend));
-  own_backend(inside->backend);
-  CHECK(raw_context(inside) == context);
-  size_t size = scaled(3 * MIB, SIZE);
-  co_mem mem = new_mem_holding(inside->backend, noise(size, 1), size), outside = new_mem(t->backend, size);
-  CHECK_EQ(info_of(mem).device.id, t->device.id);
-  OK(co_copy(outside, 0, mem, 0, size, new_stream(t->backend)));
-  OK(LAUNCH(new_kernels(inside).ramp, ITEMS(SIZE), new_stream(inside->backend), MEM(mem, CO_READ_WRITE),
-            VALUE(uint32_t, 3)));
-  uint8_t *expected = new_bytes(SIZE, 0), *seen = new_bytes(SIZE, 0);
-  apply_ramp(expected, 3, SIZE);
-  foreign_read(inside, new_foreign_stream(inside), raw_memory(inside, mem, CO_READ, CO_BLOCKING), 0, seen,
-               SIZE);
-  CHECK_BYTES(seen, expected, SIZE);
-  CHECK_MEM(outside, 0, noise(size, 1), size);
 }

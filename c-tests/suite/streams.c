@@ -139,6 +139,54 @@ TEST_ON(ON_NATIVE | ON_CUDA, disjoint_ranges_of_one_buffer_overlap_in_time) {
   CHECK_MEM_FILLED(mem, 0, 's', SIZE / 2);
 }
 
+TEST_ON(ON_NATIVE | ON_CUDA, zeroing_does_not_tie_disjoint_ranges_together) {
+  dirty_pool(t, SIZE, 0);
+  co_mem mem = new_mem(t->backend, SIZE);
+  co_stream stalled = new_stream(t->backend), running = new_stream(t->backend);
+  stall *held = begin_stall(t, stalled);
+  OK(co_fill(mem, 0, SIZE / 2, "s", 1, stalled));
+  OK(co_fill(mem, SIZE / 2, SIZE / 4, "r", 1, running));
+  OK(co_stream_synchronize(running));
+  END_STALL(held);
+  CHECK_MEM_FILLED(mem, 0, 's', SIZE / 2);
+  CHECK_MEM_FILLED(mem, SIZE / 2, 'r', SIZE / 4);
+  CHECK_MEM_FILLED(mem, SIZE / 4 * 3, 0, SIZE / 4);
+}
+
+TEST_ON(ON_NATIVE | ON_CUDA, freed_memory_in_use_holds_up_only_its_own_bytes) {
+  co_mem temporary = new_mem_holding(t->backend, noise(256, 1), 256);
+  co_stream stalled = new_stream(t->backend);
+  CHECK_MEM(temporary, 0, noise(256, 1), 256);
+  stall *held = begin_stall(t, stalled);
+  OK(co_fill(temporary, 0, 256, "t", 1, stalled));
+  OK(co_free(temporary));
+  /* This one may get those bytes. */
+  new_mem(t->backend, SIZE);
+  co_mem fresh = new_mem_holding(t->backend, noise(256, 2), 256);
+  CHECK_MEM(fresh, 0, noise(256, 2), 256);
+  END_STALL(held);
+}
+
+static void count_call(const size_t begin[3], const size_t end[3], void *const *args) {
+  (void)begin, (void)end;
+  ++*(uint32_t *)args[0];
+}
+
+TEST_ON(ON_NATIVE, kernels_freed_behind_a_busy_stream_all_run) {
+  uint32_t count = scaled(2000, 100);
+  co_mem calls = new_mem(t->backend, sizeof count);
+  co_stream stream = new_stream(t->backend);
+  stall *held = begin_stall(t, stream);
+  for (uint32_t i = 0; i < count; i++) {
+    co_kernel kernel;
+    OK(co_kernel_from_function(t->backend, count_call, &kernel));
+    OK(LAUNCH(kernel, ITEMS(1), stream, MEM(calls, CO_READ_WRITE)));
+    OK(co_kernel_free(kernel));
+  }
+  END_STALL(held);
+  CHECK_MEM(calls, 0, &count, sizeof count);
+}
+
 TEST(waiting_for_earlier_work_skips_later_work_on_its_stream) {
   co_mem early = new_mem(t->backend, SIZE), copy = new_mem_holding(t->backend, noise(SIZE, 1), SIZE);
   co_stream stalled = new_stream(t->backend), running = new_stream(t->backend);

@@ -201,24 +201,6 @@ TEST(loan_outlives_its_tensor) {
   CHECK_MEM(loan, 0, noise(SIZE, 1), SIZE);
 }
 
-TEST_PAIR(prefetch_moves_the_bytes_once_and_in_order) {
-  size_t size = scaled(6 * MIB, SIZE);
-  co_tensor tensor = new_tensor_holding(t->backend, noise(size, 1), size);
-  co_mem writing = new_loan(tensor, t->backend, CO_READ_WRITE);
-  FAILS(CO_ERR_BUSY, co_tensor_prefetch(tensor, u->backend));
-  OK(co_free(writing));
-  OK(co_tensor_prefetch(tensor, u->backend));
-  OK(co_tensor_prefetch(tensor, u->backend));
-  CHECK_EQ(settled_stats(u).bytes_in, size);
-  CHECK_TENSOR(tensor, u->backend, noise(size, 1));
-  CHECK_EQ(settled_stats(u).bytes_in, size);
-
-  write_tensor(tensor, t->backend, noise(size, 2));
-  OK(co_tensor_prefetch(tensor, u->backend));
-  write_tensor(tensor, t->backend, noise(size, 3));
-  CHECK_TENSOR(tensor, u->backend, noise(size, 3));
-}
-
 TEST(tensor_of_many_chunks_goes_there_and_back) {
   size_t size = scaled(70 * MIB, MIB) + 3;
   const target *host = new_host();
