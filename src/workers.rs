@@ -2,14 +2,18 @@
 //!
 //! The caller always works too, and never waits for a helper that has not begun. So a job is no
 //! slower for helpers that are asleep, busy, or could not be started.
+//!
+//! Workers are ranked, and a place goes to the first idle one. Repeated jobs thus run on the same
+//! few cores, whose caches turn over, while the other workers sleep on.
 #![allow(unsafe_code)]
 
 use crate::process::{self, PerProcess};
-use crate::sync::{Backoff, Bell, SpinLock};
-use once_cell::race::OnceNonZeroUsize;
+use crate::sync::{Backoff, SpinLock, poll};
+use once_cell::race::{OnceBox, OnceNonZeroUsize};
 use std::num::NonZero;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::thread::Thread;
 use std::time::Duration;
 
 /// How long a helper looks for more work before it sleeps: about the time that waking it takes.
@@ -23,9 +27,19 @@ struct Team {
     open_places: AtomicUsize,
     /// Callers and helpers at work. Helpers stay out when the cores are taken.
     working: AtomicUsize,
-    started: AtomicUsize,
-    idle: AtomicUsize,
-    bell: Bell,
+    workers: OnceBox<Vec<Worker>>,
+}
+
+/// The states of a worker. All but the first count as idle.
+const WORKING: u8 = 1;
+const WATCHING: u8 = 2;
+/// Also before its thread has been started.
+const ASLEEP: u8 = 0;
+
+#[derive(Default)]
+struct Worker {
+    state: AtomicU8,
+    thread: OnceBox<Thread>,
 }
 
 struct Posting {
@@ -45,18 +59,38 @@ pub fn cores() -> usize {
 }
 
 impl Team {
-    fn has_work(&self) -> bool {
-        self.open_places.load(SeqCst) > 0 && self.working.load(Relaxed) < cores()
+    fn workers(&self) -> &[Worker] {
+        self.workers.get_or_init(|| Box::new((1..cores()).map(|_| Worker::default()).collect()))
     }
 
-    /// Gets one more thread coming. Each arrival does the same, so the caller pays for one only.
-    fn rouse(&'static self) {
-        if self.idle.load(SeqCst) > 0 {
-            self.bell.ring_one();
-        } else if self.started.fetch_update(Relaxed, Relaxed, |n| (n + 1 < cores()).then_some(n + 1)).is_ok()
-            && process::spawn("coaster-worker", || self.serve()).is_err()
-        {
-            self.started.fetch_sub(1, Relaxed);
+    /// The workers that the open places are meant for.
+    fn wanted(&'static self) -> impl Iterator<Item = &'static Worker> {
+        let places = self.open_places.load(SeqCst).min(cores().saturating_sub(self.working.load(Relaxed)));
+        self.workers().iter().filter(|worker| worker.state.load(SeqCst) != WORKING).take(places)
+    }
+
+    /// Wakes up to `count` of them. Each arrival does the same, so the caller pays for one only.
+    fn rouse(&'static self, count: usize) {
+        let is_roused =
+            |worker: &&Worker| worker.state.compare_exchange(ASLEEP, WATCHING, SeqCst, SeqCst).is_ok();
+        for worker in self.wanted().filter(is_roused).take(count) {
+            match worker.thread.get() {
+                Some(thread) => thread.unpark(),
+                None if process::spawn("coaster-worker", || self.serve(worker)).is_ok() => {}
+                None => worker.state.store(ASLEEP, SeqCst),
+            }
+        }
+    }
+
+    fn wait_until_wanted(&'static self, me: &Worker) {
+        let is_wanted =
+            || self.open_places.load(SeqCst) > 0 && self.wanted().any(|worker| std::ptr::eq(worker, me));
+        while !poll(LINGER, is_wanted) {
+            me.state.store(ASLEEP, SeqCst);
+            while me.state.load(SeqCst) == ASLEEP && !is_wanted() {
+                std::thread::park();
+            }
+            me.state.store(WATCHING, SeqCst);
         }
     }
 
@@ -71,20 +105,19 @@ impl Team {
         Some(posting.crew)
     }
 
-    fn serve(&'static self) {
+    fn serve(&'static self, me: &Worker) {
+        me.thread.get_or_init(|| Box::new(std::thread::current()));
         loop {
-            self.idle.fetch_add(1, SeqCst);
-            self.bell.wait_until(LINGER, || self.has_work());
-            self.idle.fetch_sub(1, SeqCst);
+            me.state.store(WATCHING, SeqCst);
+            self.wait_until_wanted(me);
+            me.state.store(WORKING, SeqCst);
             let Some(crew) = self.take_place() else { continue };
-            for _ in 0..2 {
-                if self.has_work() {
-                    self.rouse();
-                }
-            }
+            self.rouse(2);
             if std::panic::catch_unwind(std::panic::AssertUnwindSafe(crew.task)).is_err() {
                 crew.panicked.store(true, Relaxed);
             }
+            // Before the crew learns of it, so that its next job finds this worker idle.
+            me.state.store(WATCHING, SeqCst);
             self.working.fetch_sub(1, Relaxed);
             crew.helpers.fetch_sub(1, Release);
         }
@@ -117,9 +150,7 @@ impl Crew<'_> {
         board.push(Posting { crew: unsafe { &*std::ptr::from_ref(self).cast() }, places });
         team.open_places.fetch_add(places, SeqCst);
         drop(board);
-        if team.has_work() {
-            team.rouse();
-        }
+        team.rouse(1);
     }
 
     pub fn helpers(&self) -> usize {

@@ -32,8 +32,9 @@ pub struct Traits {
     pub worthwhile_copy: usize,
     /// A small upload travels inside its command, so pinning its source gains nothing.
     pub inlines_small_uploads: bool,
-    /// `Queue::copy_list` works.
-    pub copies_lists: bool,
+    /// `Queue::copy_list` works, and it and strided copies run at the bus's speed on pinned memory
+    /// where all is aligned to `WIDEST_WORD`.
+    pub has_copy_kernels: bool,
     /// `Device::pin` may work.
     pub pins_in_place: bool,
 }

@@ -25,6 +25,9 @@ use std::sync::Arc;
 /// Every allocation starts at a multiple of this.
 pub const ALIGNMENT: usize = 256;
 
+/// The widest access of a device's copy kernels.
+pub const WIDEST_WORD: usize = 16;
+
 /// Gives something back to a driver when it is dropped.
 pub type Owner = Box<dyn Any + Send + Sync>;
 

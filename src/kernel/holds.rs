@@ -96,10 +96,11 @@ impl<'a> Loans<'a> {
                 .collect::<Result<_>>()
         };
         self.loans = match reserve() {
-            Err(error) if error.status() == Status::OutOfMemory => tensors
-                .iter()
-                .try_for_each(|(_, tensor, _)| tensor.leave_larger_rooms(site))
-                .and_then(|()| reserve()),
+            Err(error) if error.status() == Status::OutOfMemory => {
+                let all: Vec<_> = tensors.iter().map(|(_, tensor, _)| *tensor).collect();
+                all.iter().try_for_each(|tensor| tensor.leave_larger_rooms(site))?;
+                all.iter().try_for_each(|tensor| tensor.make_room_with(&all, site)).and_then(|()| reserve())
+            }
             result => result,
         }?;
         // Only now, since a later loan may have moved an earlier one.

@@ -12,6 +12,7 @@ const FINE: usize = 1 << FINE_BITS;
 const COARSE: usize = 20;
 pub const LARGEST_SLAB: usize = 1 << 30;
 const NONE: u32 = u32::MAX;
+const CLEAN: [u32; 2] = [0; 2];
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
@@ -28,8 +29,8 @@ struct Node {
     /// The neighbours in the bin; `next` also chains spare nodes.
     previous: u32,
     next: u32,
-    /// How many units from its start `pending` matters for.
-    pending_units: u32,
+    /// The units, from its start, that `pending` matters for; `CLEAN` if none.
+    busy: [u32; 2],
     pending: Point,
 }
 
@@ -153,7 +154,7 @@ impl Arena {
             higher,
             previous,
             next,
-            pending_units: 0,
+            busy: CLEAN,
             pending,
         });
         self.spare = self.nodes.len() as u32 - 1;
@@ -180,7 +181,7 @@ impl Arena {
         let has_room = self.has_spare_node();
         if has_room {
             let first = self.add_range(address, (size / ALIGNMENT) as u32, [NONE; 2], Point::NONE);
-            self.nodes[first as usize].pending_units = 0;
+            self.nodes[first as usize].busy = CLEAN;
             self.slabs.push(first);
             self.size += size;
         }
@@ -201,25 +202,25 @@ impl Arena {
         }
         self.unlist(index);
         let node = &mut self.nodes[index as usize];
-        let (address, left, higher, pending) = (node.address, node.units - units, node.higher, node.pending);
+        let (address, left, higher, pending, [from, to]) =
+            (node.address, node.units - units, node.higher, node.pending, node.busy);
         if left > 0 {
             (node.units, node.higher) = (units, self.spare);
-            let (was_stray, pending_units) = (node.is_stray, node.pending_units.saturating_sub(units));
-            let pending = if pending_units > 0 { pending } else { Point::NONE };
+            let (was_stray, pending) = (node.is_stray, if to > units { pending } else { Point::NONE });
             let rest = self.add_range(address + units as usize * ALIGNMENT, left, [index, higher], pending);
-            self.nodes[rest as usize].pending_units = pending_units;
+            self.nodes[rest as usize].busy = [from.saturating_sub(units), to.saturating_sub(units)];
             if was_stray {
                 self.note_stray(rest);
             }
         }
         self.used += units as usize * ALIGNMENT;
-        Some(Piece { address, node: index, pending })
+        Some(Piece { address, node: index, pending: if from < units { pending } else { Point::NONE } })
     }
 
     #[inline(always)]
     pub fn free(&mut self, index: u32, pending: Point) {
         let node = &mut self.nodes[index as usize];
-        node.pending_units = if pending.is_none() { 0 } else { node.units };
+        node.busy = if pending.is_none() { CLEAN } else { [0, node.units] };
         self.used -= node.units as usize * ALIGNMENT;
         self.merge_and_list(index, pending);
     }
@@ -252,11 +253,11 @@ impl Arena {
     #[inline(always)]
     fn absorb(&mut self, kept: u32, gone: u32) {
         let node = &mut self.nodes[gone as usize];
-        let (units, higher, pending_units) = (node.units, node.higher, node.pending_units);
+        let (units, higher, [from, to]) = (node.units, node.higher, node.busy);
         node.next = std::mem::replace(&mut self.spare, gone);
         let node = &mut self.nodes[kept as usize];
-        if pending_units > 0 {
-            node.pending_units = node.units + pending_units;
+        if to > 0 {
+            node.busy = [if node.busy == CLEAN { node.units + from } else { node.busy[0] }, node.units + to];
         }
         (node.units, node.higher) = (node.units + units, higher);
         if let Some(higher) = self.nodes.get_mut(higher as usize) {
@@ -294,7 +295,7 @@ impl Arena {
                 if let Some(node) =
                     self.nodes.get_mut(index as usize).filter(|node| node.is_free && is_over(node.pending))
                 {
-                    (node.pending, node.pending_units) = (Point::NONE, 0);
+                    (node.pending, node.busy) = (Point::NONE, CLEAN);
                 }
             }
         }

@@ -157,13 +157,18 @@ pub fn ordered<R>(uses: &[Use], on: Option<&Timeline>, work: impl FnOnce() -> Re
 
 /// Runs `job` in order on the thread of the native timeline `on`. The job gets the outcome of its
 /// waits, and its result is the timeline's.
-pub fn ordered_job(
-    uses: &[Use],
+pub fn ordered_job<'a>(
+    uses: &[Use<'a>],
     on: &Timeline,
     job: impl FnOnce(Result) -> Result + Send + 'static,
 ) -> Result {
     let mut plan = Plan::default();
-    let result = plan.gather(uses, Some(on), true).and_then(|()| {
+    // The job may fail long after this call, too late to have the zeros made up.
+    let zeroed = |used: &Use<'a>| Use {
+        access: if used.access.writes() { Access::ReadWrite } else { Access::Read },
+        ..used.clone()
+    };
+    let result = plan.gather(&uses.iter().map(zeroed).collect::<Vec<_>>(), Some(on), true).and_then(|()| {
         // Now and not in the job, when a fence could come to lie behind work that waits for the job.
         let fences: Vec<_> =
             plan.points.iter().filter_map(|point| point.fence().transpose()).collect::<Result<_>>()?;

@@ -20,6 +20,7 @@ pub use operand::{Backing, Held, Operand};
 pub use site::Site;
 
 use crate::error::Result;
+use crate::intervals::{covers, hull, overlap};
 use crate::memory::Access;
 use smallvec::SmallVec;
 use std::ops::Range;
@@ -141,6 +142,24 @@ impl Tensor {
     /// Keeps its rooms on `site` from being the next to be evicted.
     pub fn touch(&self, site: &Arc<Site>) {
         self.storage.touch(&self.range, site);
+    }
+
+    /// Makes one room for itself and the `others` that overlap it, so that none has to move later.
+    pub fn make_room_with(&self, others: &[&Self], site: &Arc<Site>) -> Result {
+        let mut range = self.range.clone();
+        let widens = |other: &Self, range: &Range<usize>| {
+            Arc::ptr_eq(&other.storage, &self.storage)
+                && overlap(&other.range, range)
+                && !covers(range, &other.range)
+        };
+        while let Some(other) = others.iter().find(|other| widens(other, &range)) {
+            range = hull(&range, &other.range);
+        }
+        if range == self.range {
+            Ok(())
+        } else {
+            self.storage.with_room(&range, site, Access::Read, |_, _| Ok(()))
+        }
     }
 
     /// Gives up the rooms on `site` that would make a loan of it hold more memory than its size.

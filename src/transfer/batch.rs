@@ -6,7 +6,7 @@ use super::route::{End, Route};
 use super::sides::Scratch;
 use crate::error::{Result, try_with_capacity};
 use crate::framework::native::bytes::{self, Stores, copy_here};
-use crate::framework::{Layout, Piece, Place, TABLE_BYTES_PER_PIECE};
+use crate::framework::{Layout, Piece, Place, TABLE_BYTES_PER_PIECE, WIDEST_WORD};
 use crate::memory::{Engine, Lane, Use, ordered};
 use crate::shard::Shard;
 use crate::trace;
@@ -86,11 +86,11 @@ impl Trip {
 }
 
 impl HostSide for Trip {
-    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result {
         for (_, host, offset, size) in self.parts(packed) {
             let (dst, src) = direction.arrange(staging + offset, host);
             // SAFETY: the span is valid, and the pipeline gave this thread that much staging.
-            unsafe { copy_here(dst, src, size, Stores::Streaming) };
+            unsafe { copy_here(dst, src, size, stores) };
         }
         Ok(())
     }
@@ -107,8 +107,11 @@ impl<'a> Scatter<'a> {
     fn new(lane: &Lane, trip: &'a Trip) -> Self {
         // Each piece of the pipeline may cut one span in two.
         let room = (trip.0.len() + trip.size() / pipeline::SMALLEST_GRANULE + 1) * TABLE_BYTES_PER_PIECE;
-        let table = lane.engine.device.traits.copies_lists.then(|| lane.staging(room)).flatten();
-        let scratch = if table.is_some() { Scratch::lease(lane, trip.size()) } else { Scratch::NONE };
+        let table = lane.engine.device.traits.has_copy_kernels.then(|| lane.staging(room)).flatten();
+        let is_aligned =
+            || trip.0.iter().all(|span| (span.inner.address() | span.end).is_multiple_of(WIDEST_WORD));
+        let scratch =
+            if table.is_some() && !is_aligned() { Scratch::lease(lane, trip.size()) } else { Scratch::NONE };
         Self { trip, scratch, table: Cell::new(table.map(|table| table..table + room)) }
     }
 
@@ -122,6 +125,10 @@ impl<'a> Scatter<'a> {
 impl DeviceSide for Scatter<'_> {
     fn enqueue(&self, lane: &Lane, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
         self.scratch.pass(lane, direction, staging, packed.len(), |between| {
+            // SAFETY: the pipeline gave this call that much staging.
+            let mapped = |_| unsafe { lane.engine.context.expose(between, packed.len(), false) }.ok();
+            let mapped = lane.engine.device.traits.has_copy_kernels.then_some(()).and_then(mapped);
+            let between = mapped.as_ref().map_or(between, |(address, _)| Place::device(*address));
             let piece = |(inner, _, offset, size)| {
                 let (dst, src) = direction.arrange(inner, between.after(offset));
                 Piece { dst, src, size }

@@ -24,11 +24,21 @@ pub fn suits(engine: &Engine, layout: &Layout) -> bool {
 #[inline(always)]
 pub fn copy(engine: &Engine, direction: Direction, device: Place, host: usize, size: usize) -> Result {
     let traits = &engine.device.traits;
-    let is_slow_to_start =
-        !traits.shares_host_memory && (direction == Direction::Out || !traits.inlines_small_uploads);
+    let most = match direction {
+        _ if traits.shares_host_memory => 0,
+        Direction::In => {
+            if traits.inlines_small_uploads {
+                0
+            } else {
+                BOUNCE_BYTES
+            }
+        }
+        // The device writes slowly to lines that this core has just read.
+        Direction::Out => BOUNCE_BYTES / 8,
+    };
     engine.on_lane(None, |lane| {
         // Drivers start microseconds sooner on pinned memory.
-        let bounce = (size <= BOUNCE_BYTES && is_slow_to_start).then(|| lane.bounce()).flatten();
+        let bounce = (size <= most).then(|| lane.bounce()).flatten();
         let (dst, src) = direction.arrange(device, Place::Host(bounce.unwrap_or(host)));
         // SAFETY: the places are valid, and the bounce buffer is this lane's and large enough.
         unsafe {

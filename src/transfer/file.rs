@@ -4,7 +4,7 @@ use super::pipeline::{self, HostSide};
 use super::sides::DeviceBox;
 use super::{Direction, count_traffic};
 use crate::error::Result;
-use crate::framework::native::bytes::COPY_THREADS;
+use crate::framework::native::bytes::{COPY_THREADS, Stores};
 use crate::framework::{Layout, Place};
 use crate::memory::{Use, ordered};
 use crate::process::PerProcess;
@@ -76,7 +76,8 @@ impl FileRange {
         workers::for_each(size.div_ceil(SHARE), COPY_THREADS, |index| {
             let share = index * SHARE..size.min((index + 1) * SHARE);
             if failure.get().is_none()
-                && let Err(error) = self.exchange(direction, share.clone(), host + share.start)
+                && let Err(error) =
+                    self.exchange(direction, share.clone(), host + share.start, Stores::Cached)
             {
                 let _ = failure.set(error);
             }
@@ -86,7 +87,7 @@ impl FileRange {
 }
 
 impl HostSide for FileRange {
-    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, _: Stores) -> Result {
         let (at, size) = (self.offset + packed.start as u64, packed.len());
         // SAFETY: these bytes are this thread's to read, and for `In` to write.
         let transfer = || unsafe {

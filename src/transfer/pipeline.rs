@@ -23,20 +23,22 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub const SMALLEST_GRANULE: usize = 32 << 10;
 const LARGEST_GRANULE: usize = 128 << 10;
-pub const LARGEST_PIECE: usize = 4 << 20;
+pub const LARGEST_PIECE: usize = 8 << 20;
 const SMALLEST_RING: usize = 2 << 20;
 /// Each thread must have this much to do.
 const BYTES_PER_THREAD: usize = 64 << 10;
-/// A download starts with this many. More would keep most of the ring in their caches, which halves
-/// the rate at which the device writes to it; they join only if the host's side falls behind.
-const DOWNLOAD_THREADS: usize = 8;
-
+/// More threads than the bus needs slow it down: their bursts take its share of memory, and it runs at
+/// half speed on lines that they still cache. So the crew has this size, unless it falls behind.
+const USUAL_THREADS: usize = 8;
+/// The middle of a long upload is packed with ordinary stores, which have reached the shared cache by
+/// the time that the device reads them. Its ends would still be in the cores' own.
+const STREAMED_ENDS: usize = 20 << 20;
 /// With this many helpers, the leader does better to watch the bus than to copy.
 const ENOUGH_HELPERS: usize = 4;
 
 pub trait HostSide: Sync {
-    /// Copies these packed bytes to staging, or for `Out` from it, with streaming stores where it can.
-    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize) -> Result;
+    /// Copies these packed bytes to staging, or for `Out` from it.
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result;
 }
 
 pub trait DeviceSide {
@@ -57,6 +59,8 @@ struct Ring<'a> {
     claimed: Padded<AtomicUsize>,
     /// Granules below this may be claimed.
     open: Padded<AtomicUsize>,
+    /// How many helpers should leave.
+    surplus: AtomicUsize,
     failure: OnceCell<Error>,
 }
 
@@ -67,6 +71,12 @@ impl Ring<'_> {
 
     fn staging(&self, granule: usize) -> usize {
         self.address + granule % self.slots.len() * self.granule
+    }
+
+    fn stores(&self, granule: usize) -> Stores {
+        let middle = STREAMED_ENDS..self.size.saturating_sub(STREAMED_ENDS);
+        let has_lag = self.direction == Direction::In && self.slots.len() * self.granule >= LARGEST_STAGING;
+        if has_lag && middle.contains(&(granule * self.granule)) { Stores::Cached } else { Stores::Streaming }
     }
 
     fn is_over(&self) -> bool {
@@ -81,9 +91,14 @@ impl Ring<'_> {
     fn copy_one(&self) -> bool {
         let claim = |next| (next < self.open.0.load(Acquire)).then_some(next + 1);
         let Ok(granule) = self.claimed.0.fetch_update(Relaxed, Relaxed, claim) else { return false };
-        let copied =
-            self.host.exchange(self.direction, self.bytes(granule..granule + 1), self.staging(granule));
-        publish(Stores::Streaming);
+        let stores = self.stores(granule);
+        let copied = self.host.exchange(
+            self.direction,
+            self.bytes(granule..granule + 1),
+            self.staging(granule),
+            stores,
+        );
+        publish(stores);
         match copied {
             Ok(()) => self.slots[granule % self.slots.len()].store(granule + 1, Release),
             Err(error) => drop(self.failure.set(error)),
@@ -95,6 +110,9 @@ impl Ring<'_> {
     fn help(&self) {
         while poll(workers::LINGER, || self.is_over() || self.backlog() > 0) && !self.is_over() {
             self.copy_one();
+            if self.surplus.fetch_update(Relaxed, Relaxed, |surplus| surplus.checked_sub(1)).is_ok() {
+                return;
+            }
         }
     }
 }
@@ -104,6 +122,7 @@ struct Leader<'a, 'lane> {
     lane: &'a Lane<'lane>,
     device: &'a dyn DeviceSide,
     crew: &'a Crew<'a>,
+    threads: usize,
     /// Granules below this are copied on the host's side.
     copied: usize,
     /// Granules below this are in the queue.
@@ -122,8 +141,10 @@ impl Leader<'_, '_> {
     fn next_piece(&self) -> Option<usize> {
         let (ring, slots) = (self.ring, self.ring.slots.len());
         let smallest = self.lane.engine.device.traits.worthwhile_copy.div_ceil(ring.granule);
-        let largest = (LARGEST_PIECE / ring.granule).min(if slots < ring.count { slots / 4 } else { slots });
-        let wanted = self.queued.min((ring.count - self.queued) / 2).max(smallest).min(largest);
+        let largest = if self.is_upload() { LARGEST_PIECE } else { LARGEST_PIECE / 2 };
+        let largest = (largest / ring.granule).min(if slots < ring.count { slots / 4 } else { slots });
+        let left = (ring.count - self.queued) / 2;
+        let wanted = self.queued.min(left).max(smallest).min(largest);
         let wrap = ring.count.min((self.queued / slots + 1) * slots);
         let end = wrap.min(self.queued + wanted);
         match ring.direction {
@@ -135,10 +156,24 @@ impl Leader<'_, '_> {
 
     fn invite(&self) {
         let ring = self.ring;
-        let is_behind = self.is_upload() || ring.backlog() * ring.granule > 2 * LARGEST_PIECE;
         let left = ring.bytes(ring.claimed.0.load(Relaxed)..ring.count).len();
-        let threads = (left / BYTES_PER_THREAD).min(if is_behind { COPY_THREADS } else { DOWNLOAD_THREADS });
-        self.crew.invite(threads.saturating_sub(1));
+        ring.surplus.store((self.crew.helpers() + 1).saturating_sub(self.threads), Relaxed);
+        self.crew.invite(self.threads.min(left / BYTES_PER_THREAD).saturating_sub(1));
+    }
+
+    /// Called as a fence passes.
+    fn resize_crew(&mut self) {
+        let ring = self.ring;
+        let (is_behind, is_ahead) = match ring.direction {
+            // Ordinary stores need the ring to be full.
+            Direction::In if ring.stores(ring.claimed.0.load(Relaxed)) == Stores::Cached => {
+                (ring.backlog() > 0, false)
+            }
+            Direction::In => (self.in_flight.len() < 2, self.in_flight.len() > 2),
+            Direction::Out => (ring.backlog() > ring.slots.len() / 3, ring.backlog() == 0),
+        };
+        self.threads = (self.threads + usize::from(is_behind) - usize::from(is_ahead))
+            .clamp(USUAL_THREADS, COPY_THREADS);
     }
 
     fn enqueue(&mut self, end: usize) -> Result {
@@ -160,6 +195,7 @@ impl Leader<'_, '_> {
 
     fn retire(&mut self) {
         if let Some((open, _)) = self.in_flight.pop_front() {
+            self.resize_crew();
             self.ring.open.0.store(open, Release);
             self.invite();
         }
@@ -215,9 +251,7 @@ pub fn run(
     device: &dyn DeviceSide,
 ) -> Result {
     let granule = (size / 32).clamp(SMALLEST_GRANULE, LARGEST_GRANULE).next_power_of_two();
-    // A larger ring gains a blocking upload nothing.
-    let is_lean = direction == Direction::In && lane.is_blocking();
-    let wanted = size.min(if is_lean { LARGEST_STAGING / 2 } else { LARGEST_STAGING });
+    let wanted = size.min(LARGEST_STAGING);
     // Concurrent transfers settle for less, and when staging runs out, for ordinary memory.
     let mut rooms = [wanted, wanted / 4].into_iter().filter(|room| *room == size || *room >= SMALLEST_RING);
     let mut unpinned = None;
@@ -237,11 +271,26 @@ pub fn run(
         slots: (0..slots).map(|_| AtomicUsize::new(0)).collect(),
         claimed: Padded(0.into()),
         open: Padded(if direction == Direction::In { slots } else { 0 }.into()),
+        surplus: 0.into(),
         failure: OnceCell::new(),
     };
     let result = workers::with_crew(&|| ring.help(), |crew| {
-        let mut leader =
-            Leader { ring: &ring, lane, device, crew, copied: 0, queued: 0, in_flight: VecDeque::new() };
+        // An upload that fits the ring has no fences to learn from.
+        let threads = if direction == Direction::In && slots == count {
+            (USUAL_THREADS + COPY_THREADS) / 2
+        } else {
+            USUAL_THREADS
+        };
+        let mut leader = Leader {
+            ring: &ring,
+            lane,
+            device,
+            crew,
+            threads,
+            copied: 0,
+            queued: 0,
+            in_flight: VecDeque::new(),
+        };
         // Helpers stop at a failure.
         leader.lead().inspect_err(|error| drop(ring.failure.set(error.clone())))
     });

@@ -5,7 +5,7 @@ use super::pipeline::{DeviceSide, HostSide, LARGEST_PIECE};
 use super::within::copy_box;
 use crate::error::Result;
 use crate::framework::native::bytes::{Stores, copy_rows_here};
-use crate::framework::{Layout, Place};
+use crate::framework::{Layout, Place, WIDEST_WORD};
 use crate::memory::Lane;
 use std::ops::Range;
 
@@ -18,12 +18,12 @@ impl HostBox {
 }
 
 impl HostSide for HostBox {
-    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result {
         for (at, part) in self.0.parts(packed.clone()) {
             let (dst, src) =
                 direction.arrange(Layout::dense(Place::Host(staging + at - packed.start), part.extent), part);
             // SAFETY: the box is valid, and the pipeline gave this thread that much staging.
-            unsafe { copy_rows_here(&dst, &src, Stores::Streaming) };
+            unsafe { copy_rows_here(&dst, &src, stores) };
         }
         Ok(())
     }
@@ -69,10 +69,10 @@ pub struct DeviceBox {
 impl DeviceBox {
     pub fn new(lane: &Lane, layout: Layout) -> Self {
         let layout = layout.simplified();
-        Self {
-            scratch: if layout.is_linear() { Scratch::NONE } else { Scratch::lease(lane, layout.size()) },
-            layout,
-        }
+        let all_bits = layout.place.address() | layout.extent[0] | layout.pitch[0] | layout.pitch[1];
+        let is_direct = layout.is_linear()
+            || (lane.engine.device.traits.has_copy_kernels && all_bits.is_multiple_of(WIDEST_WORD));
+        Self { scratch: if is_direct { Scratch::NONE } else { Scratch::lease(lane, layout.size()) }, layout }
     }
 }
 

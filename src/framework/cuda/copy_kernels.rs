@@ -4,7 +4,7 @@
 use super::context::Handle;
 use super::program::{Module, Shape};
 use crate::error::Result;
-use crate::framework::{Layout, Piece, TABLE_BYTES_PER_PIECE};
+use crate::framework::{Layout, Piece, TABLE_BYTES_PER_PIECE, WIDEST_WORD};
 use cuda_driver_sys::CUstream;
 use std::ffi::CString;
 
@@ -51,8 +51,11 @@ impl CopyKernels {
     pub unsafe fn copy_box(&self, stream: CUstream, dst: &Layout, src: &Layout) -> Result {
         let [width, rows, slices] = dst.extent;
         let (to, from) = (dst.place.address(), src.place.address());
-        let all_bits =
-            [to, from, width].iter().chain(&dst.pitch).chain(&src.pitch).fold(16, |all, bits| all | bits);
+        let all_bits = [to, from, width]
+            .iter()
+            .chain(&dst.pitch)
+            .chain(&src.pitch)
+            .fold(WIDEST_WORD, |all, bits| all | bits);
         let shift = all_bits.trailing_zeros() as usize;
         let words = width >> shift;
 

@@ -68,7 +68,7 @@ fn describe(api: &Api, ordinal: i32) -> Result<Device> {
             shares_host_memory: false,
             worthwhile_copy: 256 << 10,
             inlines_small_uploads: true,
-            copies_lists: true,
+            has_copy_kernels: true,
             pins_in_place: true,
         },
     })

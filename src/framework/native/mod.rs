@@ -40,7 +40,7 @@ pub fn device() -> &'static Device {
                 shares_host_memory: true,
                 worthwhile_copy: 1,
                 inlines_small_uploads: true,
-                copies_lists: false,
+                has_copy_kernels: false,
                 pins_in_place: false,
             },
         })

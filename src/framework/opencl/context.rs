@@ -45,6 +45,10 @@ impl Shared {
         }
     }
 
+    pub fn is_mapped(&self, host: usize, size: usize) -> bool {
+        self.pinned.read().range(..=host).next_back().is_some_and(|(at, held)| host + size <= at + held)
+    }
+
     fn service(&self) -> Result<cl_command_queue> {
         self.service.get_or_try_init(|| self.create_queue(0)).map(Object::raw)
     }
@@ -173,10 +177,7 @@ impl Context for ClContext {
     }
 
     fn reaches(&self, host: usize, size: usize) -> bool {
-        let is_mapped = || {
-            self.0.pinned.read().range(..=host).next_back().is_some_and(|(at, held)| host + size <= at + held)
-        };
-        self.device().traits.shares_host_memory || is_mapped()
+        self.device().traits.shares_host_memory || self.0.is_mapped(host, size)
     }
 
     fn new_queue(&self, pace: Pace) -> Result<Box<dyn Queue>> {

@@ -112,7 +112,7 @@ fn describe(
                 is_divisible: false,
                 worthwhile_copy: 512 << 10,
                 inlines_small_uploads: false,
-                copies_lists: false,
+                has_copy_kernels: false,
                 pins_in_place: false,
                 shares_host_memory: number_of(CL_DEVICE_HOST_UNIFIED_MEMORY)
                     .is_ok_and(|unified| unified != CL_FALSE),

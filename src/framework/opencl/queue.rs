@@ -229,8 +229,10 @@ impl Queue for ClQueue {
     }
 
     unsafe fn copy_now(&self, dst: Place, src: Place, size: usize) -> Result {
+        // Drivers take ordinary memory faster in a blocking write, and pinned memory in the other kind.
+        let blocks = src.host().is_none_or(|host| !self.shared.is_mapped(host, size));
         // SAFETY: the caller's promise is the same.
-        unsafe { self.enqueue_copy(dst, src, size, CL_TRUE) }?;
+        unsafe { self.enqueue_copy(dst, src, size, if blocks { CL_TRUE } else { CL_FALSE }) }?;
         // A blocking write may return once it has taken its source.
         if dst.host().is_some() { Ok(()) } else { self.finish() }
     }

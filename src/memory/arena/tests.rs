@@ -89,8 +89,9 @@ fn the_largest_slab_can_be_taken_whole() {
 fn a_freed_range_in_use_holds_up_only_its_own_bytes() {
     let (mut arena, point) = (Arena::default(), Point { timeline: Handle(1), tick: 1 });
     assert!(arena.add_slab(0, SLAB));
-    let first = arena.allocate(2 * ALIGNMENT).unwrap();
-    arena.free(first.node, point);
-    let waits = [(); 3].map(|()| arena.allocate(ALIGNMENT).unwrap().pending);
-    assert_eq!(waits, [point, point, Point::NONE]);
+    let [below, used] = [1, 2].map(|units| arena.allocate(units * ALIGNMENT).unwrap());
+    arena.free(below.node, Point::NONE);
+    arena.free(used.node, point);
+    let waits = [(); 4].map(|()| arena.allocate(ALIGNMENT).unwrap().pending);
+    assert_eq!(waits, [Point::NONE, point, point, Point::NONE]);
 }
