@@ -12,26 +12,71 @@ const FINE: usize = 1 << FINE_BITS;
 const COARSE: usize = 20;
 pub const LARGEST_SLAB: usize = 1 << 30;
 const NONE: u32 = u32::MAX;
-const CLEAN: [u32; 2] = [0; 2];
 
+/// Kept small, since with many blocks the time goes into fetching nodes.
 #[derive(Clone, Copy)]
-#[repr(align(64))]
+#[repr(align(32))]
 struct Node {
     address: usize,
     /// In multiples of `ALIGNMENT`.
     units: u32,
-    is_free: bool,
-    is_stray: bool,
-    bin: u16,
     /// The neighbours in the slab.
     lower: u32,
     higher: u32,
-    /// The neighbours in the bin; `next` also chains spare nodes.
+    /// The neighbours in the bin, or `NONE`; `next` also chains spare nodes.
     previous: u32,
     next: u32,
-    /// The units, from its start, that `pending` matters for; `CLEAN` if none.
-    busy: [u32; 2],
+    bin: u16,
+    state: State,
+    is_stray: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Taken,
+    Free,
+    /// Free, with an entry in `Arena::claims`.
+    Claimed,
+}
+
+impl Node {
+    #[inline(always)]
+    fn is_free(&self) -> bool {
+        self.state != State::Taken
+    }
+}
+
+/// The work that may still use some of a free range.
+#[derive(Clone, Copy)]
+struct Claim {
     pending: Point,
+    /// The units in question, from the start of the range.
+    from: u32,
+    to: u32,
+}
+
+impl Claim {
+    /// For what is left when `units` are cut from the start.
+    #[inline(always)]
+    fn after(self, units: u32) -> Option<Self> {
+        (self.to > units).then(|| Self { from: self.from.saturating_sub(units), to: self.to - units, ..self })
+    }
+
+    /// For a range of `units` joined with the one above it. None if they are on two timelines.
+    #[inline(always)]
+    fn join(lower: Option<Self>, units: u32, higher: Option<Self>) -> Option<Option<Self>> {
+        match (
+            lower,
+            higher.map(|higher| Self { from: higher.from + units, to: higher.to + units, ..higher }),
+        ) {
+            (Some(a), Some(b)) if a.pending.timeline != b.pending.timeline => None,
+            (Some(a), Some(b)) => {
+                let pending = Point { tick: a.pending.tick.max(b.pending.tick), ..a.pending };
+                Some(Some(Self { pending, from: a.from, to: b.to }))
+            }
+            (a, b) => Some(a.or(b)),
+        }
+    }
 }
 
 pub struct Piece {
@@ -68,6 +113,8 @@ impl Bins {
 
 pub struct Arena {
     nodes: Vec<Node>,
+    /// By node.
+    claims: Vec<Claim>,
     spare: u32,
     bins: Bins,
     /// The first node of each slab. A merge keeps the lower node, so these never change.
@@ -80,27 +127,39 @@ pub struct Arena {
 impl Default for Arena {
     fn default() -> Self {
         let bins = Bins { coarse: 0, fine: [0; 32], heads: [NONE; COARSE * FINE] };
-        Self { nodes: Vec::new(), spare: NONE, bins, slabs: Vec::new(), strays: Vec::new(), size: 0, used: 0 }
-    }
-}
-
-/// The one point that stands for both, if there is one.
-#[inline(always)]
-fn join(a: Point, b: Point) -> Option<Point> {
-    if a.timeline == b.timeline || a.is_none() || b.is_none() {
-        Some(if a.tick > b.tick { a } else { b })
-    } else {
-        None
+        Self {
+            nodes: Vec::new(),
+            claims: Vec::new(),
+            spare: NONE,
+            bins,
+            slabs: Vec::new(),
+            strays: Vec::new(),
+            size: 0,
+            used: 0,
+        }
     }
 }
 
 impl Arena {
     #[inline(always)]
-    fn list(&mut self, index: u32) {
+    fn claim(&self, index: u32) -> Option<Claim> {
+        (self.nodes[index as usize].state == State::Claimed).then(|| self.claims[index as usize])
+    }
+
+    fn pending(&self, index: u32) -> Point {
+        self.claim(index).map_or(Point::NONE, |claim| claim.pending)
+    }
+
+    #[inline(always)]
+    fn list(&mut self, index: u32, claim: Option<Claim>) {
+        if let Some(claim) = claim {
+            self.claims[index as usize] = claim;
+        }
         let node = &mut self.nodes[index as usize];
         let bin = bin_of(node.units);
         let next = std::mem::replace(&mut self.bins.heads[bin], index);
-        (node.is_free, node.bin, node.previous, node.next) = (true, bin as u16, NONE, next);
+        node.state = if claim.is_some() { State::Claimed } else { State::Free };
+        (node.bin, node.previous, node.next) = (bin as u16, NONE, next);
         match self.nodes.get_mut(next as usize) {
             Some(next) => next.previous = index,
             None => {
@@ -113,7 +172,7 @@ impl Arena {
     #[inline(always)]
     fn unlist(&mut self, index: u32) {
         let node = &mut self.nodes[index as usize];
-        node.is_free = false;
+        node.state = State::Taken;
         let (bin, previous, next) = (usize::from(node.bin), node.previous, node.next);
         if let Some(next) = self.nodes.get_mut(next as usize) {
             next.previous = previous;
@@ -139,40 +198,43 @@ impl Arena {
 
     #[cold]
     fn add_spare_node(&mut self) -> bool {
-        if self.nodes.try_reserve(1).is_err() {
+        if self.nodes.try_reserve(1).is_err() || self.claims.try_reserve(1).is_err() {
             return false;
         }
-        let (lower, higher, previous, next) = (NONE, NONE, NONE, NONE);
-        let (is_free, is_stray, pending) = (false, false, Point::NONE);
+        let [lower, higher, previous, next] = [NONE; 4];
         self.nodes.push(Node {
             address: 0,
             units: 0,
-            is_free,
-            is_stray,
-            bin: 0,
             lower,
             higher,
             previous,
             next,
-            busy: CLEAN,
-            pending,
+            bin: 0,
+            state: State::Taken,
+            is_stray: false,
         });
+        self.claims.push(Claim { pending: Point::NONE, from: 0, to: 0 });
         self.spare = self.nodes.len() as u32 - 1;
         true
     }
 
     /// Lists a new free range between two neighbours. There must be a spare node.
     #[inline(always)]
-    fn add_range(&mut self, address: usize, units: u32, [lower, higher]: [u32; 2], pending: Point) -> u32 {
+    fn add_range(
+        &mut self,
+        address: usize,
+        units: u32,
+        [lower, higher]: [u32; 2],
+        claim: Option<Claim>,
+    ) -> u32 {
         let index = self.spare;
         let node = &mut self.nodes[index as usize];
         self.spare = node.next;
-        (node.address, node.units, node.lower, node.higher, node.pending) =
-            (address, units, lower, higher, pending);
+        (node.address, node.units, node.lower, node.higher) = (address, units, lower, higher);
         if let Some(higher) = self.nodes.get_mut(higher as usize) {
             higher.lower = index;
         }
-        self.list(index);
+        self.list(index, claim);
         index
     }
 
@@ -180,8 +242,7 @@ impl Arena {
     pub fn add_slab(&mut self, address: usize, size: usize) -> bool {
         let has_room = self.has_spare_node();
         if has_room {
-            let first = self.add_range(address, (size / ALIGNMENT) as u32, [NONE; 2], Point::NONE);
-            self.nodes[first as usize].busy = CLEAN;
+            let first = self.add_range(address, (size / ALIGNMENT) as u32, [NONE; 2], None);
             self.slabs.push(first);
             self.size += size;
         }
@@ -200,65 +261,67 @@ impl Arena {
         if !self.has_spare_node() {
             return None;
         }
+        let claim = self.claim(index);
         self.unlist(index);
         let node = &mut self.nodes[index as usize];
-        let (address, left, higher, pending, [from, to]) =
-            (node.address, node.units - units, node.higher, node.pending, node.busy);
+        let (address, left, higher, was_stray) =
+            (node.address, node.units - units, node.higher, node.is_stray);
         if left > 0 {
             (node.units, node.higher) = (units, self.spare);
-            let (was_stray, pending) = (node.is_stray, if to > units { pending } else { Point::NONE });
-            let rest = self.add_range(address + units as usize * ALIGNMENT, left, [index, higher], pending);
-            self.nodes[rest as usize].busy = [from.saturating_sub(units), to.saturating_sub(units)];
+            let claim = claim.and_then(|claim| claim.after(units));
+            let rest = self.add_range(address + units as usize * ALIGNMENT, left, [index, higher], claim);
             if was_stray {
                 self.note_stray(rest);
             }
         }
         self.used += units as usize * ALIGNMENT;
-        Some(Piece { address, node: index, pending: if from < units { pending } else { Point::NONE } })
+        let pending = claim.filter(|claim| claim.from < units).map_or(Point::NONE, |claim| claim.pending);
+        Some(Piece { address, node: index, pending })
     }
 
     #[inline(always)]
     pub fn free(&mut self, index: u32, pending: Point) {
-        let node = &mut self.nodes[index as usize];
-        node.busy = if pending.is_none() { CLEAN } else { [0, node.units] };
-        self.used -= node.units as usize * ALIGNMENT;
-        self.merge_and_list(index, pending);
+        let units = self.nodes[index as usize].units;
+        self.used -= units as usize * ALIGNMENT;
+        self.merge_and_list(index, (!pending.is_none()).then_some(Claim { pending, from: 0, to: units }));
     }
 
+    /// Returns the node that the range has become part of.
     #[inline(always)]
-    fn merge_and_list(&mut self, mut index: u32, mut pending: Point) {
-        let Node { lower, higher, .. } = self.nodes[index as usize];
+    fn merge_and_list(&mut self, mut index: u32, mut claim: Option<Claim>) -> u32 {
+        let Node { lower, higher, units, .. } = self.nodes[index as usize];
         let mut is_stray = false;
-        for neighbour in [higher, lower] {
-            let Some(other) = self.nodes.get(neighbour as usize).filter(|other| other.is_free) else {
-                continue;
-            };
-            let Some(joined) = join(pending, other.pending) else {
-                is_stray = true;
-                continue;
-            };
-            (pending, is_stray) = (joined, is_stray | other.is_stray);
-            self.unlist(neighbour);
-            let (kept, gone) = if neighbour == higher { (index, neighbour) } else { (neighbour, index) };
-            self.absorb(kept, gone);
-            index = kept;
+        if let Some(other) = self.nodes.get(higher as usize).filter(|other| other.is_free()) {
+            let joined = Claim::join(claim, units, self.claim(higher));
+            is_stray |= joined.is_none() | other.is_stray;
+            if let Some(joined) = joined {
+                self.unlist(higher);
+                self.absorb(index, higher);
+                claim = joined;
+            }
         }
-        self.nodes[index as usize].pending = pending;
-        self.list(index);
+        if let Some(other) = self.nodes.get(lower as usize).filter(|other| other.is_free()) {
+            let joined = Claim::join(self.claim(lower), other.units, claim);
+            is_stray |= joined.is_none() | other.is_stray;
+            if let Some(joined) = joined {
+                self.unlist(lower);
+                self.absorb(lower, index);
+                (index, claim) = (lower, joined);
+            }
+        }
+        self.list(index, claim);
         if is_stray {
             self.note_stray(index);
         }
+        index
     }
 
     #[inline(always)]
     fn absorb(&mut self, kept: u32, gone: u32) {
         let node = &mut self.nodes[gone as usize];
-        let (units, higher, [from, to]) = (node.units, node.higher, node.busy);
+        let (units, higher) = (node.units, node.higher);
         node.next = std::mem::replace(&mut self.spare, gone);
         let node = &mut self.nodes[kept as usize];
-        if to > 0 {
-            node.busy = [if node.busy == CLEAN { node.units + from } else { node.busy[0] }, node.units + to];
-        }
         (node.units, node.higher) = (node.units + units, higher);
         if let Some(higher) = self.nodes.get_mut(higher as usize) {
             higher.lower = kept;
@@ -272,14 +335,18 @@ impl Arena {
         }
     }
 
+    /// The free ranges among the strays and their neighbours.
+    fn around_strays(&self) -> impl Iterator<Item = u32> {
+        let is_free = |index: &u32| self.nodes.get(*index as usize).is_some_and(Node::is_free);
+        let around =
+            |index: u32| [self.nodes[index as usize].lower, index, self.nodes[index as usize].higher];
+        self.strays.iter().copied().filter(is_free).flat_map(around).filter(is_free)
+    }
+
     /// The points that keep free neighbours apart.
     pub fn stray_points(&self) -> Points {
         let mut points = Points::default();
-        for node in self.strays.iter().map(|index| &self.nodes[*index as usize]).filter(|node| node.is_free) {
-            let around =
-                [node.lower, node.higher].into_iter().filter_map(|index| self.nodes.get(index as usize));
-            around.chain([node]).filter(|node| node.is_free).for_each(|node| points.add(node.pending));
-        }
+        self.around_strays().for_each(|index| points.add(self.pending(index)));
         points
     }
 
@@ -287,26 +354,17 @@ impl Arena {
     pub fn merge_strays(&mut self, over: &[Point]) {
         let is_over =
             |point: Point| over.iter().any(|over| over.timeline == point.timeline && over.tick >= point.tick);
+        let cleared: Vec<_> = self.around_strays().filter(|index| is_over(self.pending(*index))).collect();
+        cleared.into_iter().for_each(|index| self.nodes[index as usize].state = State::Free);
         let mut strays = std::mem::take(&mut self.strays);
-        for index in strays.clone() {
-            self.nodes[index as usize].is_stray = false;
-            let Node { lower, higher, is_free, .. } = self.nodes[index as usize];
-            for index in [lower, index, higher].into_iter().filter(|_| is_free) {
-                if let Some(node) =
-                    self.nodes.get_mut(index as usize).filter(|node| node.is_free && is_over(node.pending))
-                {
-                    (node.pending, node.busy) = (Point::NONE, CLEAN);
-                }
-            }
-        }
+        strays.iter().for_each(|index| self.nodes[*index as usize].is_stray = false);
         while let Some(index) = strays.pop() {
-            let Node { is_free, pending, lower, units, .. } = self.nodes[index as usize];
-            if is_free {
+            let (node, claim) = (self.nodes[index as usize], self.claim(index));
+            if node.is_free() {
                 self.unlist(index);
-                self.merge_and_list(index, pending);
+                let merged = self.merge_and_list(index, claim);
                 // What it merged into may now fit its next neighbour too.
-                let merged = if self.nodes[index as usize].is_free { index } else { lower };
-                if merged != index || self.nodes[index as usize].units != units {
+                if self.nodes[merged as usize].units != node.units {
                     strays.push(merged);
                 }
             }
@@ -317,14 +375,15 @@ impl Arena {
     pub fn take_idle_slabs(&mut self) -> Vec<(usize, Point)> {
         let nodes = &self.nodes;
         let is_idle =
-            |first: &mut u32| nodes[*first as usize].is_free && nodes[*first as usize].higher == NONE;
+            |first: &mut u32| nodes[*first as usize].is_free() && nodes[*first as usize].higher == NONE;
         let idle: Vec<_> = self.slabs.extract_if(.., is_idle).collect();
         let take = |index| {
+            let pending = self.pending(index);
             self.unlist(index);
             let node = &mut self.nodes[index as usize];
             node.next = std::mem::replace(&mut self.spare, index);
             self.size -= node.units as usize * ALIGNMENT;
-            (node.address, node.pending)
+            (node.address, pending)
         };
         let taken = idle.into_iter().map(take).collect();
         if self.slabs.is_empty() {

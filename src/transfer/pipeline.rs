@@ -30,9 +30,13 @@ const BYTES_PER_THREAD: usize = 64 << 10;
 /// More threads than the bus needs slow it down: their bursts take its share of memory, and it runs at
 /// half speed on lines that they still cache. So the crew has this size, unless it falls behind.
 const USUAL_THREADS: usize = 8;
-/// The middle of a long upload is packed with ordinary stores, which have reached the shared cache by
-/// the time that the device reads them. Its ends would still be in the cores' own.
-const STREAMED_ENDS: usize = 20 << 20;
+const MORE_THREADS: usize = 12;
+/// A long upload is packed with ordinary stores while it is this far ahead of the bus. They have then
+/// reached the shared cache when the device reads them, which spares it main memory.
+const CACHED_LEAD: usize = 16 << 20;
+/// Not so its end, which nothing would push out of the cores' own caches.
+const STREAMED_END: usize = 20 << 20;
+const LONG_UPLOAD: usize = 128 << 20;
 /// With this many helpers, the leader does better to watch the bus than to copy.
 const ENOUGH_HELPERS: usize = 4;
 
@@ -73,10 +77,29 @@ impl Ring<'_> {
         self.address + granule % self.slots.len() * self.granule
     }
 
+    fn is_long_upload_at(&self, granule: usize) -> bool {
+        self.direction == Direction::In
+            && self.size >= LONG_UPLOAD
+            && granule * self.granule + STREAMED_END < self.size
+    }
+
+    fn fewest_threads(&self) -> usize {
+        // An upload that fits the ring has no fences to tell that it is behind.
+        let is_unfenced = self.direction == Direction::In && self.slots.len() == self.count;
+        if is_unfenced || self.is_long_upload_at(self.claimed.0.load(Relaxed)) {
+            MORE_THREADS
+        } else {
+            USUAL_THREADS
+        }
+    }
+
     fn stores(&self, granule: usize) -> Stores {
-        let middle = STREAMED_ENDS..self.size.saturating_sub(STREAMED_ENDS);
-        let has_lag = self.direction == Direction::In && self.slots.len() * self.granule >= LARGEST_STAGING;
-        if has_lag && middle.contains(&(granule * self.granule)) { Stores::Cached } else { Stores::Streaming }
+        let lead = (granule + self.slots.len()).saturating_sub(self.open.0.load(Relaxed)) * self.granule;
+        if self.is_long_upload_at(granule) && lead >= CACHED_LEAD {
+            Stores::Cached
+        } else {
+            Stores::Streaming
+        }
     }
 
     fn is_over(&self) -> bool {
@@ -141,7 +164,8 @@ impl Leader<'_, '_> {
     fn next_piece(&self) -> Option<usize> {
         let (ring, slots) = (self.ring, self.ring.slots.len());
         let smallest = self.lane.engine.device.traits.worthwhile_copy.div_ceil(ring.granule);
-        let largest = if self.is_upload() { LARGEST_PIECE } else { LARGEST_PIECE / 2 };
+        let largest =
+            if self.is_upload() { LARGEST_PIECE } else { LARGEST_PIECE.min(16 * smallest * ring.granule) };
         let largest = (largest / ring.granule).min(if slots < ring.count { slots / 4 } else { slots });
         let left = (ring.count - self.queued) / 2;
         let wanted = self.queued.min(left).max(smallest).min(largest);
@@ -165,15 +189,11 @@ impl Leader<'_, '_> {
     fn resize_crew(&mut self) {
         let ring = self.ring;
         let (is_behind, is_ahead) = match ring.direction {
-            // Ordinary stores need the ring to be full.
-            Direction::In if ring.stores(ring.claimed.0.load(Relaxed)) == Stores::Cached => {
-                (ring.backlog() > 0, false)
-            }
             Direction::In => (self.in_flight.len() < 2, self.in_flight.len() > 2),
             Direction::Out => (ring.backlog() > ring.slots.len() / 3, ring.backlog() == 0),
         };
         self.threads = (self.threads + usize::from(is_behind) - usize::from(is_ahead))
-            .clamp(USUAL_THREADS, COPY_THREADS);
+            .clamp(ring.fewest_threads(), COPY_THREADS);
     }
 
     fn enqueue(&mut self, end: usize) -> Result {
@@ -275,12 +295,7 @@ pub fn run(
         failure: OnceCell::new(),
     };
     let result = workers::with_crew(&|| ring.help(), |crew| {
-        // An upload that fits the ring has no fences to learn from.
-        let threads = if direction == Direction::In && slots == count {
-            (USUAL_THREADS + COPY_THREADS) / 2
-        } else {
-            USUAL_THREADS
-        };
+        let threads = ring.fewest_threads();
         let mut leader = Leader {
             ring: &ring,
             lane,

@@ -13,7 +13,7 @@ impl Arena {
             while let Some(node) = self.nodes.get(index as usize) {
                 assert_eq!((node.address, node.lower), (address, lower));
                 let bytes = node.units as usize * ALIGNMENT;
-                if node.is_free {
+                if node.is_free() {
                     free.push((bin_of(node.units), index))
                 } else {
                     used += bytes
