@@ -55,7 +55,8 @@ void measure_strided(Bench &bench, Bus &bus, const Rows &on_host, const Rows &on
                      const std::string &name) {
   const auto driver = bench.new_driver();
   const coaster::Memory memory(bench.backend, on_device.extent());
-  const Buffer buffer = driver->allocate_touched(on_device.extent());
+  // NVIDIA's OpenCL wants room for the last row's gap too.
+  const Buffer buffer = driver->allocate_touched(on_device.count * on_device.pitch);
   const co_region up = region_of(on_device, on_host), down = region_of(on_host, on_device);
   const Route coaster = [&](Direction direction, byte *host) {
     check(direction == Direction::Up ? co_sync_in_strided(memory, host, &up)

@@ -28,6 +28,21 @@ TEST_ON(ON_CUDA, failed_stream_is_forgotten_once_freed_and_reported) {
   CHECK_MEM(copy, 1, noise(MIB, 1) + 1, MIB - 1);
 }
 
+TEST_ON(ON_CUDA, failed_background_copy_shows_no_earlier_owners_bytes) {
+  const fake_cuda *fake = require_fake_cuda();
+  const target *host = new_host();
+  OK(co_free(new_mem_holding(host->backend, noise(MIB, 1), MIB)));
+  co_mem source = new_mem_holding(t->backend, noise(MIB, 2), MIB), copy = new_mem(host->backend, MIB);
+  co_stream stream = new_stream(t->backend);
+  fake->faults.fail("cuMemcpyDtoH", 1, true);
+  OK(co_copy(copy, 0, source, 0, MIB, stream));
+  FAILS(CO_ERR_DEVICE, co_stream_synchronize(stream));
+  fake->faults.clear();
+  OK(co_stream_free(stream));
+  FAILS(CO_ERR_DEVICE, co_backend_synchronize(t->backend));
+  CHECK_MEM_FILLED(copy, 0, 0, MIB);
+}
+
 static void shift_rows(co_mem mem, size_t width, size_t rows, co_stream stream) {
   co_region region = {
       .extent = {width, rows, 1}, .dst_offset = 8, .dst_pitch = {width + 64}, .src_pitch = {width + 64}};

@@ -19,6 +19,17 @@ TEST(stencil_sweep_needs_room_for_one_step) {
   CHECK_TENSOR(tensor, t->backend, expected);
 }
 
+TEST(overlapping_arguments_need_room_for_their_union_alone) {
+  const target *small = limited(t, 16 * BLOCK);
+  uint8_t *expected = new_copy(noise(12 * BLOCK, 1), 12 * BLOCK);
+  co_tensor tensor = new_tensor_holding(new_host()->backend, expected, 12 * BLOCK);
+  OK(LAUNCH(new_kernels(small).axpy, ITEMS(256), CO_BLOCKING,
+            TENSOR(new_slice(tensor, 0, 6 * BLOCK), CO_READ_WRITE),
+            TENSOR(new_slice(tensor, 5 * BLOCK, 11 * BLOCK), CO_READ), VALUE(uint32_t, 3)));
+  apply_axpy(expected, expected + 5 * BLOCK, 3, 256);
+  CHECK_TENSOR(tensor, t->backend, expected);
+}
+
 TEST(next_window_may_be_acquired_before_the_last_is_freed) {
   const target *small = limited(t, 16 * BLOCK);
   size_t window = BLOCK + 64, size = BLOCKS * BLOCK + 64;
