@@ -4,6 +4,7 @@ use super::arguments::{Out, list};
 use super::constants::*;
 use super::guard;
 use super::handles::*;
+use crate::backend::Mem;
 use crate::error::Result;
 use crate::registry::Handle;
 use crate::tensor::dlpack::{self, Managed as DLManagedTensorVersioned};
@@ -108,9 +109,14 @@ pub unsafe extern "C" fn co_tensor_acquire(
     out: *mut co_mem,
 ) -> co_status {
     guard(|| {
-        let (tensor, site, access, out) =
-            (tensor.get()?, backend.site()?, ACCESSES.decode(access)?, Out::new(out, "out")?);
-        out.set(co_mem::register(Operand::of_loan(tensor.acquire(&site, access)?))?)
+        let (access, out) = (ACCESSES.decode(access)?, Out::new(out, "out")?);
+        let at_once = BACKENDS.with(Handle(backend.id), |backend, shard| {
+            let (site, mut vacancy) = (backend.started_site()?, MEMS.vacancy(shard).ok()?);
+            let loan = TENSORS.peek(Handle(tensor.id), vacancy.shard())?.try_acquire_again(site, access)?;
+            Some(co_mem { id: vacancy.fill(Mem::Shared(Operand::of_loan(loan))).0 })
+        });
+        let anew = || co_mem::register(Operand::of_loan(tensor.get()?.acquire(&backend.site()?, access)?));
+        out.set(at_once.flatten().map_or_else(anew, Ok)?)
     })
 }
 

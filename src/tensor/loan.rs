@@ -109,28 +109,23 @@ impl<S: Borrow<Storage>> Loan<S> {
         }
     }
 
-    /// `commits` says whether a write outdates the other copies at once.
+    /// Succeeds if the request repeats the latest one. It never waits, so a shard may be held.
     #[inline(always)]
-    pub(super) fn begin(
-        storage: S,
-        range: &Range<usize>,
-        site: &Arc<Site>,
+    pub(super) fn try_repeat(
+        tensor: &Tensor,
+        storage: impl FnOnce() -> S,
+        site: &Site,
         access: Access,
-        commits: bool,
-    ) -> Result<Self> {
-        let mut state = storage.borrow().state.lock();
-        let id = state
-            .steady_room(range, site, access.writes())
-            .map(|key| state.lend(key, range, site, access.writes()));
-        drop(state);
-        match id {
-            Some(id) => Ok(Self::new(storage, range, id, access, false)),
-            None => Self::begin_anew(storage, range, site, access, commits),
-        }
+    ) -> Option<Self> {
+        let (mut state, range) = (tensor.storage.state.try_lock()?, &tensor.range);
+        let key = state.steady_room(range, site, access.writes())?;
+        let id = state.lend(key, range, site, access.writes());
+        Some(Self::new(storage(), range, id, access, false))
     }
 
+    /// `commits` says whether a write outdates the other copies at once.
     #[inline(never)]
-    fn begin_anew(
+    pub(super) fn begin(
         storage: S,
         range: &Range<usize>,
         site: &Arc<Site>,

@@ -133,10 +133,17 @@ impl Tensor {
         Loan::begin(self.storage.clone(), &self.range, site, access, true)
     }
 
-    /// The same, but copies elsewhere stay valid unless the loan is committed.
+    /// `acquire`, if the request repeats the latest one. A shard may be held.
+    #[inline(always)]
+    pub fn try_acquire_again(&self, site: &Site, access: Access) -> Option<Loan> {
+        Loan::try_repeat(self, || self.storage.clone(), site, access)
+    }
+
+    /// Like `acquire`, but copies elsewhere stay valid unless the loan is committed.
     #[inline]
     pub fn reserve(&self, site: &Arc<Site>, access: Access) -> Result<BriefLoan<'_>> {
-        Loan::begin(&*self.storage, &self.range, site, access, false)
+        let repeated = Loan::try_repeat(self, || &*self.storage, site, access);
+        repeated.map_or_else(|| Loan::begin(&*self.storage, &self.range, site, access, false), Ok)
     }
 
     /// Keeps its rooms on `site` from being the next to be evicted.
