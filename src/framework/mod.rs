@@ -143,7 +143,7 @@ pub trait Queue: Any + Send + Sync {
     unsafe fn copy_strided(&self, dst: &Layout, src: &Layout) -> Result;
 
     /// `table` is pinned memory, for this call's use until the copies have run.
-    unsafe fn copy_list(&self, _pieces: &[Piece], _table: usize) -> Result {
+    unsafe fn copy_list(&self, _pieces: &mut dyn Iterator<Item = Piece>, _table: usize) -> Result {
         unsupported("lists of copies")
     }
 

@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::framework::{Context, Owner, Place, insist};
 use crate::registry::Handle;
 use crate::stream::{Points, Timeline, Visit};
+use crate::sync::SpinGuard;
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,17 +101,21 @@ impl<'a> Plan<'a> {
     #[inline(always)]
     fn gather(&mut self, uses: &[Use<'a>], on: Option<&Timeline>, ends_raw_use: bool) -> Result {
         let mut replaces_unzeroed = false;
+        let mut locked: Option<(&Allocation, SpinGuard<State>)> = None;
         for used in uses.iter().filter(|used| !used.range.is_empty()) {
-            let mut state = used.allocation.state.lock();
+            // A batch often has one allocation for many pieces in a row.
+            locked.take_if(|(allocation, _)| !std::ptr::eq(*allocation, used.allocation));
+            let (_, state) = locked.get_or_insert_with(|| (used.allocation, used.allocation.state.lock()));
             if state.needs_zeroing && used.replaces_all() {
                 replaces_unzeroed = true;
             } else if state.needs_zeroing {
                 // Zeros for the rest must not make other streams wait behind this one's backlog.
                 let is_partial = used.range.len() < used.allocation.size && state.hazards.is_empty();
-                zero(used.allocation, &mut state, on.filter(|_| !is_partial))?;
+                zero(used.allocation, state, on.filter(|_| !is_partial))?;
             }
             state.hazards.conflicts(used.visit(on, ends_raw_use), &mut self.points);
         }
+        drop(locked);
         if replaces_unzeroed {
             self.skip_zeroing(uses);
         }

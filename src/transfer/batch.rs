@@ -8,7 +8,9 @@ use crate::error::{Result, try_with_capacity};
 use crate::framework::native::bytes::{self, Stores, copy_here};
 use crate::framework::{Layout, Piece, Place, TABLE_BYTES_PER_PIECE, WIDEST_WORD};
 use crate::memory::{Engine, Lane, Use, ordered};
+use crate::process::PerProcess;
 use crate::shard::Shard;
+use crate::sync::SpinLock;
 use crate::trace;
 use std::cell::Cell;
 use std::ops::Range;
@@ -29,10 +31,23 @@ struct Span {
 }
 
 /// Spans whose memory is valid for the length of the call.
-#[derive(Default)]
 struct Trip(Vec<Span>);
 
+/// The list of an earlier trip, since fresh memory of this size costs more than filling it.
+static SPARE_SPANS: PerProcess<SpinLock<Vec<Span>>> = PerProcess::new();
+
+impl Drop for Trip {
+    fn drop(&mut self) {
+        self.0.clear();
+        std::mem::swap(&mut self.0, &mut SPARE_SPANS.get().lock());
+    }
+}
+
 impl Trip {
+    fn new() -> Self {
+        Self(std::mem::take(&mut SPARE_SPANS.get().lock()))
+    }
+
     fn size(&self) -> usize {
         self.0.last().map_or(0, |span| span.end)
     }
@@ -47,6 +62,11 @@ impl Trip {
             (from < to)
                 .then(|| (span.inner.after(skipped), span.host + skipped, from - packed.start, to - from))
         })
+    }
+
+    fn count_parts(&self, packed: &Range<usize>) -> usize {
+        self.0.partition_point(|span| span.end < packed.end) + 1
+            - self.0.partition_point(|span| span.end <= packed.start)
     }
 
     /// Copies the spans, which are all of `engine`, and forgets them.
@@ -133,15 +153,13 @@ impl DeviceSide for Scatter<'_> {
                 let (dst, src) = direction.arrange(inner, between.after(offset));
                 Piece { dst, src, size }
             };
-            let pieces: Vec<_> = self.trip.parts(packed.clone()).map(piece).collect();
-            let table = self.take_table(pieces.len()).filter(|_| between.host().is_none());
+            let mut pieces = self.trip.parts(packed.clone()).map(piece);
+            let table = self.take_table(self.trip.count_parts(&packed)).filter(|_| between.host().is_none());
             // SAFETY: spans, scratch and table are valid until the lane has finished.
             unsafe {
                 match table {
-                    Some(table) => lane.queue.copy_list(&pieces, table),
-                    None => {
-                        pieces.iter().try_for_each(|piece| lane.queue.copy(piece.dst, piece.src, piece.size))
-                    }
+                    Some(table) => lane.queue.copy_list(&mut pieces, table),
+                    None => pieces.try_for_each(|piece| lane.queue.copy(piece.dst, piece.src, piece.size)),
                 }
             }
         })
@@ -197,7 +215,7 @@ pub unsafe fn copy_batch(
             }
             let engine = if place.host().is_some() { Engine::native() } else { used.allocation.engine() };
             let index = trips.iter().position(|(other, _)| Arc::ptr_eq(other, engine)).unwrap_or_else(|| {
-                trips.push((engine, Trip(Vec::with_capacity(uses.len().min(SPANS_PER_TRIP)))));
+                trips.push((engine, Trip::new()));
                 trips.len() - 1
             });
             let trip = &mut trips[index].1;

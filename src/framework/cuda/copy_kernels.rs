@@ -78,21 +78,27 @@ impl CopyKernels {
 
     /// # Safety
     /// As for `Queue::copy_list`. The context is current.
-    pub unsafe fn copy_list(&self, stream: CUstream, pieces: &[Piece], table: usize) -> Result {
+    pub unsafe fn copy_list(
+        &self,
+        stream: CUstream,
+        pieces: &mut dyn Iterator<Item = Piece>,
+        table: usize,
+    ) -> Result {
         const _: () = assert!(size_of::<[usize; 3]>() == TABLE_BYTES_PER_PIECE);
-        for (index, piece) in pieces.iter().enumerate() {
+        let (mut count, mut largest) = (0, 0);
+        for piece in pieces {
             // SAFETY: the caller gave the table room for every piece.
             unsafe {
-                (table as *mut [usize; 3]).add(index).write([
+                (table as *mut [usize; 3]).add(count).write([
                     piece.dst.address(),
                     piece.src.address(),
                     piece.size,
                 ])
             };
+            (count, largest) = (count + 1, piece.size.max(largest));
         }
-        let largest = pieces.iter().map(|piece| piece.size).max().unwrap_or(0);
-        let sharers = largest.div_ceil(THREADS * 64).min(2048 / pieces.len()).max(1);
-        let shape = Shape { blocks: [pieces.len(), sharers, 1], threads: [THREADS, 1, 1], shared_bytes: 0 };
+        let sharers = largest.div_ceil(THREADS * 64).min(2048 / count).max(1);
+        let shape = Shape { blocks: [count, sharers, 1], threads: [THREADS, 1, 1], shared_bytes: 0 };
         let table = self.module.handle.mapped(table)?;
         // SAFETY: this is the kernel's one parameter, and the caller vouches for the pieces.
         unsafe { self.module.launch(self.list, stream, &shape, &[(&raw const table).cast()]) }

@@ -204,7 +204,7 @@ impl Queue for CudaQueue {
         }
     }
 
-    unsafe fn copy_list(&self, pieces: &[Piece], table: usize) -> Result {
+    unsafe fn copy_list(&self, pieces: &mut dyn Iterator<Item = Piece>, table: usize) -> Result {
         let _current = self.handle().enter()?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.copy_kernels()?.copy_list(self.stream(), pieces, table) }
