@@ -1,8 +1,9 @@
 //! Living inside someone else's process: forks, exit, signals, panics and settings.
 #![allow(unsafe_code)]
 
-use crate::error::Result;
+use crate::error::{Result, catch_panic};
 use std::marker::PhantomData;
+use std::num::NonZero;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
@@ -57,9 +58,59 @@ impl<T: Default> PerProcess<T> {
     }
 }
 
+/// A value that foreign code holds by pointer, and gives back through a callback.
+pub struct Entrusted<T> {
+    pub value: T,
+    epoch: u32,
+}
+
+impl<T> Entrusted<T> {
+    pub fn new(value: T) -> Box<Self> {
+        Box::new(Self { value, epoch: epoch() })
+    }
+
+    /// Drops it, except in a forked child, which leaves its parent's state alone.
+    ///
+    /// # Safety
+    /// `entrusted` is null or the box from `new`, and is given back once.
+    pub unsafe fn give_back(entrusted: *mut Self) {
+        // SAFETY: the caller vouches for the pointer.
+        let _ = catch_panic(|| unsafe {
+            if !entrusted.is_null() && (*entrusted).epoch == epoch() {
+                drop(Box::from_raw(entrusted));
+            }
+            Ok(())
+        });
+    }
+}
+
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the library is never unloaded, so the handler stays callable.
     unsafe { libc::atexit(handler) };
+}
+
+/// Lets this thread run wherever the main thread may, and not just where its creator is pinned.
+fn unpin() {
+    // SAFETY: the set is plain data of the size given.
+    unsafe {
+        let mut cores: libc::cpu_set_t = std::mem::zeroed();
+        if libc::sched_getaffinity(libc::getpid(), size_of_val(&cores), &mut cores) == 0 {
+            libc::sched_setaffinity(0, size_of_val(&cores), &cores);
+        }
+    }
+}
+
+/// The cores that the library's threads may use, by the main thread's affinity and the quota.
+pub fn count_cores() -> NonZero<usize> {
+    let count = || std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
+    let (sender, receiver) = std::sync::mpsc::channel();
+    let asked = (!is_main_thread())
+        .then(|| spawn("coaster-count", move || _ = sender.send(count())).ok()?.join().ok());
+    asked.and_then(|_| receiver.try_recv().ok()).unwrap_or_else(count)
+}
+
+fn is_main_thread() -> bool {
+    thread_id().cast_unsigned() == std::process::id()
 }
 
 /// Starts a thread that leaves the process's signals to the program's own threads.
@@ -74,7 +125,10 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<std::th
             libc::sigdelset(&mut blocked, fault);
         }
         libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut callers);
-        let thread = builder.spawn(work);
+        let thread = builder.spawn(|| {
+            unpin();
+            work();
+        });
         libc::pthread_sigmask(libc::SIG_SETMASK, &callers, std::ptr::null_mut());
         thread
     };
@@ -107,7 +161,7 @@ pub fn before_exit_handlers(handler: extern "C" fn()) {
         }
     }
     thread_local!(static FIRST: OnDrop = const { OnDrop(std::cell::Cell::new(None)) });
-    if thread_id().cast_unsigned() == std::process::id() {
+    if is_main_thread() {
         let _ = FIRST.try_with(|first| first.0.set(Some(handler)));
     }
 }

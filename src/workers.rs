@@ -10,7 +10,6 @@
 use crate::process::{self, PerProcess};
 use crate::sync::{Backoff, SpinLock, poll};
 use once_cell::race::{OnceBox, OnceNonZeroUsize};
-use std::num::NonZero;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::thread::Thread;
@@ -30,11 +29,10 @@ struct Team {
     workers: OnceBox<Vec<Worker>>,
 }
 
-/// The states of a worker. All but the first count as idle.
-const WORKING: u8 = 1;
-const WATCHING: u8 = 2;
-/// Also before its thread has been started.
+/// A worker's state, also before its thread has been started.
 const ASLEEP: u8 = 0;
+const WATCHING: u8 = 1;
+const WORKING: u8 = 2;
 
 #[derive(Default)]
 struct Worker {
@@ -52,10 +50,7 @@ static TEAM: PerProcess<Team> = PerProcess::new();
 
 /// The cores that the process may use, by affinity and quota.
 pub fn cores() -> usize {
-    TEAM.get()
-        .cores
-        .get_or_init(|| std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN))
-        .get()
+    TEAM.get().cores.get_or_init(process::count_cores).get()
 }
 
 impl Team {
@@ -137,7 +132,7 @@ impl Crew<'_> {
     pub fn invite(&self, wanted: usize) {
         self.check();
         let places = wanted.min(cores() - 1).saturating_sub(self.helpers());
-        if places == 0 {
+        if places == 0 && !self.posted.load(Relaxed) {
             return;
         }
         let team = TEAM.get();
@@ -146,6 +141,9 @@ impl Crew<'_> {
         }
         let mut board = team.board.lock();
         self.withdraw(team, &mut board);
+        if places == 0 {
+            return;
+        }
         // SAFETY: `with_crew` keeps the crew in place, and dismisses it before the task's borrow ends.
         board.push(Posting { crew: unsafe { &*std::ptr::from_ref(self).cast() }, places });
         team.open_places.fetch_add(places, SeqCst);
@@ -206,6 +204,7 @@ pub fn for_each(count: usize, threads: usize, work: impl Fn(usize) + Sync) {
     with_crew(&task, |crew| {
         crew.invite(threads.min(count).saturating_sub(1));
         task();
+        crew.invite(0);
     });
 }
 

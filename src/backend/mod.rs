@@ -6,7 +6,7 @@ mod report;
 mod selection;
 
 pub use mem::Mem;
-pub use report::{Entry, report};
+pub use report::{Listed, report};
 pub use selection::{Selection, list_devices};
 
 use crate::error::Result;

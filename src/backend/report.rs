@@ -7,13 +7,13 @@ use serde_json::json;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// One live allocation.
-pub struct Entry {
+pub struct Listed {
     pub size: usize,
     pub kind: &'static str,
     pub label: Option<Box<str>>,
 }
 
-impl Entry {
+impl Listed {
     pub fn unlabelled(size: usize, space: Space) -> Self {
         Self { size, kind: if space == Space::Pinned { "pinned" } else { "memory" }, label: None }
     }
@@ -35,15 +35,15 @@ impl Backend {
 }
 
 /// `memory` is what handles hold on the backend; its tensors are found here.
-pub fn report(backend: &Backend, memory: Vec<Entry>) -> String {
+pub fn report(backend: &Backend, memory: Vec<Listed>) -> String {
     let rooms = backend.started_site().map(|site| site.describe_rooms()).unwrap_or_default();
-    let rooms = rooms.into_iter().map(|(size, label, is_home)| Entry {
+    let rooms = rooms.into_iter().map(|(size, label, is_home)| Listed {
         size,
         kind: if is_home { "adopted" } else { "tensor" },
         label,
     });
     let entry =
-        |entry: Entry| json!({ "size": entry.size, "kind": entry.kind, "label": entry.label }).to_string();
+        |entry: Listed| json!({ "size": entry.size, "kind": entry.kind, "label": entry.label }).to_string();
     let allocations: Vec<_> = memory.into_iter().chain(rooms).map(entry).collect();
     let (stats, evicted_bytes) = backend.stats();
     let stats = json!({

@@ -4,7 +4,7 @@ use super::arguments::{Out, check_reserved, list, reference, write_list};
 use super::constants::*;
 use super::guard;
 use super::handles::*;
-use crate::backend::{Backend, Entry, Mem, Selection, report};
+use crate::backend::{Backend, Listed, Mem, Selection, report};
 use crate::error::Result;
 use crate::memory::Pool;
 use crate::sync::Backoff;
@@ -151,19 +151,19 @@ pub unsafe extern "C" fn co_backend_get_stats(backend: co_backend, out: *mut co_
 
 /// The allocations of `pool` that memory handles hold, each once. It takes no reference to any, which
 /// would make a `co_free` on another thread leave its work to this one.
-fn memory_of(pool: &Pool) -> Vec<Entry> {
+fn memory_of(pool: &Pool) -> Vec<Listed> {
     let mut seen = HashSet::new();
     let entry = |handle| {
         let mut backoff = Backoff::default();
         loop {
             match MEMS.lock(handle).ok()?.value() {
                 Mem::Bare(block) if std::ptr::eq(block.pool(), pool) => {
-                    return Some(Entry::unlabelled(block.size, block.space));
+                    return Some(Listed::unlabelled(block.size, block.space));
                 }
                 Mem::Shared(Operand { backing: Backing::Allocation(held), .. })
                     if std::ptr::eq(held.pool(), pool) =>
                 {
-                    if let Some(entry) = Entry::try_of(held) {
+                    if let Some(entry) = Listed::try_of(held) {
                         return seen.insert(Arc::as_ptr(held)).then_some(entry);
                     }
                 }

@@ -61,7 +61,8 @@ impl co_arg {
             (0, 0, true, 1..) => Ok(Argument::Local(self.size)),
             (mem, tensor, _, size) => Err(error!(
                 InvalidArgument,
-                "set one of mem, tensor, value with size, or size; not mem {mem:#x}, tensor {tensor:#x}, value {:p}, size {size}",
+                "set one of mem, tensor, value with size, or size; \
+                 not mem {mem:#x}, tensor {tensor:#x}, value {:p}, size {size}",
                 self.value
             )),
         }

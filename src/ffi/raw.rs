@@ -6,10 +6,10 @@ use super::guard;
 use super::handles::*;
 use super::mem::{flags_of, space_of};
 use crate::backend::Backend;
-use crate::error::{Result, catch_panic};
+use crate::error::Result;
 use crate::framework::{Framework, Place};
 use crate::memory::{Access, Allocation, Use};
-use crate::process;
+use crate::process::Entrusted;
 use crate::registry::Handle;
 use crate::stream::Stream;
 use crate::tensor::{Backing, Operand, Site};
@@ -123,21 +123,9 @@ pub unsafe extern "C" fn co_mem_as_opencl(
     })
 }
 
-/// What `co_mem_into_raw` hands out as the owner.
-struct Exported {
-    epoch: u32,
-    _operand: Operand,
-}
-
 unsafe extern "C" fn release_exported(owner: *mut c_void) {
-    let owner = owner.cast::<Exported>();
-    // SAFETY: the holder calls this once, with the box. A forked child leaves its parent's state alone.
-    let _ = catch_panic(|| unsafe {
-        if !owner.is_null() && (*owner).epoch == process::epoch() {
-            drop(Box::from_raw(owner));
-        }
-        Ok(())
-    });
+    // SAFETY: the holder calls this once, with what `co_mem_into_raw` gave it.
+    unsafe { Entrusted::<Operand>::give_back(owner.cast()) }
 }
 
 /// The allocation, if `holders` references to it are all that there are.
@@ -179,8 +167,7 @@ pub unsafe extern "C" fn co_mem_into_raw(mem: co_mem, out: *mut co_raw) -> co_st
             data: if allocation.size == 0 { 0 } else { allocation.place.address() } as _,
             size: allocation.size,
             release: Some(release_exported),
-            owner: Box::into_raw(Box::new(Exported { epoch: process::epoch(), _operand: operand.clone() }))
-                .cast(),
+            owner: Box::into_raw(Entrusted::new(operand.clone())).cast(),
             reserved: [0; 2],
         })
     })

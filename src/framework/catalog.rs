@@ -35,6 +35,8 @@ pub struct Traits {
     /// `Queue::copy_list` works, and it and strided copies run at the bus's speed on pinned memory
     /// where all is aligned to `WIDEST_WORD`.
     pub has_copy_kernels: bool,
+    /// `Device::export_buffer` may work.
+    pub exports_buffers: bool,
     /// `Device::pin` may work.
     pub pins_in_place: bool,
 }
@@ -117,6 +119,11 @@ impl Framework {
 }
 
 impl Device {
+    /// Also true across frameworks.
+    pub fn is_same_hardware(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || (self.uuid.is_some() && self.uuid == other.uuid)
+    }
+
     /// Starts the device's own raw context, which stays for the life of the process.
     pub fn start(&self) -> Result<usize> {
         self.framework.driver().start(self)

@@ -146,6 +146,13 @@ impl Layout {
         })
     }
 
+    /// Pairs the parts in `packed` with their packed form, which starts at `between`.
+    #[inline]
+    pub fn packed_at(&self, packed: Range<usize>, between: Place) -> impl Iterator<Item = (Self, Self)> {
+        let start = packed.start;
+        self.parts(packed).map(move |(at, part)| (part, Self::dense(between.after(at - start), part.extent)))
+    }
+
     pub fn slices(&self) -> impl Iterator<Item = Self> {
         let extent = [self.extent[0], self.extent[1], 1];
         (0..self.extent[2]).map(move |slice| Self {

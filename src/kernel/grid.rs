@@ -29,7 +29,7 @@ pub fn resolve(given: [usize; 3], local: [usize; 3], signature: &Signature) -> R
     ensure!(
         (0..3).all(|axis| global[axis] <= limits.groups[axis].saturating_mul(largest_group[axis])),
         InvalidArgument,
-        "a grid of {given:?} in groups of {largest_group:?} has more than the {:?} groups that the device can run",
+        "a grid of {given:?} in groups of {largest_group:?} needs more than the device's {:?} groups",
         limits.groups
     );
     Ok(Some(Grid { global, local, rank: given.iter().rposition(|items| *items > 0).unwrap_or(0) + 1 }))

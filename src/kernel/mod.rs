@@ -13,7 +13,7 @@ use crate::framework::{self, Framework, Function, Language};
 use crate::memory::{Lane, ordered};
 use crate::registry::Handle;
 use crate::shard::Shard;
-use crate::stream::{Point, Points, Stream, Timeline};
+use crate::stream::{Point, Points, Step, Stream, Timeline, drain_before_drivers_exit};
 use crate::sync::SpinLock;
 use crate::tensor::Site;
 use crate::trace;
@@ -30,11 +30,7 @@ impl Program {
     pub fn build(site: Arc<Site>, language: Language, code: &[u8], options: &str) -> Result<Self> {
         let options = options.trim_start_matches('\u{feff}');
         let code = site.engine().context.build(language, code, options)?;
-        // The first real compilations register the compiler's exit handlers, and ours must run before.
-        static BUILDS: AtomicU64 = AtomicU64::new(0);
-        if language == Language::OpenClC && BUILDS.fetch_add(1, Relaxed) < 32 {
-            crate::process::at_exit(crate::stream::drain_at_exit);
-        }
+        drain_before_drivers_exit(site.engine().device.framework, Step::Build);
         Ok(Self { code, site })
     }
 

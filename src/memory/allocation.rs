@@ -23,7 +23,7 @@ enum Source {
 #[derive(Default)]
 pub(super) struct State {
     pub hazards: Hazards,
-    /// Until the first use, which zeroes it unless it overwrites it all.
+    /// Until the first use, which zeroes it unless it is sure to overwrite it all.
     pub needs_zeroing: bool,
     release: Option<Release>,
     pub label: Option<Box<str>>,

@@ -79,7 +79,7 @@ impl Claim {
     }
 }
 
-pub struct Piece {
+pub struct Cut {
     pub address: usize,
     pub node: u32,
     pub pending: Point,
@@ -251,7 +251,7 @@ impl Arena {
 
     /// `size` is from 1 to `LARGEST_SLAB`.
     #[inline(always)]
-    pub fn allocate(&mut self, size: usize) -> Option<Piece> {
+    pub fn allocate(&mut self, size: usize) -> Option<Cut> {
         let units = size.div_ceil(ALIGNMENT) as u32;
         let bin = bin_of(units);
         let mut index = self.bins.heads[bin];
@@ -276,7 +276,7 @@ impl Arena {
         }
         self.used += units as usize * ALIGNMENT;
         let pending = claim.filter(|claim| claim.from < units).map_or(Point::NONE, |claim| claim.pending);
-        Some(Piece { address, node: index, pending })
+        Some(Cut { address, node: index, pending })
     }
 
     #[inline(always)]

@@ -41,7 +41,7 @@ pub struct Engine {
     pub(super) scratch: Heap,
     #[expect(clippy::vec_box, reason = "each call moves one out and back")]
     pub(super) spare_queues: SpinLock<Vec<Box<SpareQueue>>>,
-    pub(super) bounce_count: AtomicUsize,
+    pub(super) bounce_attempts: AtomicUsize,
     last_mid_sized_copy: SpinLock<Option<Instant>>,
     default_stream: OnceCell<Option<Stream>>,
     pub streams: Arc<StreamSet>,
@@ -72,7 +72,7 @@ impl Engine {
             staging: Heap::new(context.clone(), Space::Pinned, STAGING),
             scratch: Heap::new(context.clone(), Space::Device, Policy::Growing { limit: None }),
             spare_queues: SpinLock::default(),
-            bounce_count: 0.into(),
+            bounce_attempts: 0.into(),
             last_mid_sized_copy: SpinLock::default(),
             default_stream: OnceCell::new(),
             streams: Arc::default(),
@@ -123,7 +123,7 @@ impl Engine {
     }
 
     /// Notes a mid-sized copy, and tells whether it is the first for a while.
-    pub fn ends_a_pause(&self) -> bool {
+    pub fn note_copy_after_pause(&self) -> bool {
         let now = Instant::now();
         self.last_mid_sized_copy.lock().replace(now).is_none_or(|last| now - last > PAUSE)
     }

@@ -164,10 +164,10 @@ impl Heap {
     #[inline(always)]
     fn cut(&self, shard: &mut Shard, size: usize) -> Option<Grant> {
         let arena = shard.index() as u8;
-        let piece = self.arenas.get(shard).as_mut()?.allocate(size)?;
+        let cut = self.arenas.get(shard).as_mut()?.allocate(size)?;
         Some(Grant {
-            spot: Spot { address: piece.address, node: piece.node, arena },
-            pending: piece.pending,
+            spot: Spot { address: cut.address, node: cut.node, arena },
+            pending: cut.pending,
             is_zeroed: false,
         })
     }

@@ -93,7 +93,7 @@ impl<'a> Lane<'a> {
     #[inline]
     pub fn bounce(&self) -> Option<usize> {
         let pin = || {
-            let may_pin = self.engine.bounce_count.fetch_add(1, Relaxed) < MOST_BOUNCES;
+            let may_pin = self.engine.bounce_attempts.fetch_add(1, Relaxed) < MOST_BOUNCES;
             may_pin.then(|| self.engine.context.allocate(Space::Pinned, BOUNCE_BYTES).ok()).flatten()
         };
         self.spare?.bounce.get_or_init(pin).as_ref().map(|buffer| buffer.place.address())

@@ -12,6 +12,7 @@ mod lane;
 mod ledger;
 mod ordering;
 mod pool;
+mod raw_use;
 mod store;
 
 pub use allocation::{Allocation, View};

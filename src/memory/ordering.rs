@@ -7,7 +7,7 @@
 use super::Allocation;
 use super::allocation::State;
 use crate::error::Result;
-use crate::framework::{Context, Owner, Place, insist};
+use crate::framework::{Place, insist};
 use crate::registry::Handle;
 use crate::stream::{Points, Timeline, Visit};
 use crate::sync::SpinGuard;
@@ -162,26 +162,28 @@ pub fn ordered<R>(uses: &[Use], on: Option<&Timeline>, work: impl FnOnce() -> Re
 
 /// Runs `job` in order on the thread of the native timeline `on`. The job gets the outcome of its
 /// waits, and its result is the timeline's.
-pub fn ordered_job<'a>(
-    uses: &[Use<'a>],
+pub fn ordered_job(
+    uses: &[Use],
     on: &Timeline,
     job: impl FnOnce(Result) -> Result + Send + 'static,
 ) -> Result {
+    // The job may fail long after this call, too late to have skipped zeros made up.
+    uses.iter().try_for_each(|used| used.queue_zeros(on))?;
     let mut plan = Plan::default();
-    // The job may fail long after this call, too late to have the zeros made up.
-    let zeroed = |used: &Use<'a>| Use {
-        access: if used.access.writes() { Access::ReadWrite } else { Access::Read },
-        ..used.clone()
-    };
-    let result = plan.gather(&uses.iter().map(zeroed).collect::<Vec<_>>(), Some(on), true).and_then(|()| {
-        // Now and not in the job, when a fence could come to lie behind work that waits for the job.
-        let fences: Vec<_> =
-            plan.points.iter().filter_map(|point| point.fence().transpose()).collect::<Result<_>>()?;
-        on.queue().run(Box::new(move || job(fences.iter().try_for_each(|fence| insist(|| fence.wait())))))?;
-        record(uses, on);
-        Ok(())
-    });
-    plan.conclude(result)
+    plan.gather(uses, Some(on), true)?;
+    // Now and not in the job, when a fence could come to lie behind work that waits for the job.
+    let fences: Vec<_> =
+        plan.points.iter().filter_map(|point| point.fence().transpose()).collect::<Result<_>>()?;
+    on.queue().run(Box::new(move || job(fences.iter().try_for_each(|fence| insist(|| fence.wait())))))?;
+    record(uses, on);
+    Ok(())
+}
+
+/// Like `ordered`, for work of the caller's own, which `begin` records.
+pub(super) fn prepare(used: &Use, on: Option<&Timeline>, begin: impl FnOnce() -> Result) -> Result {
+    let mut plan = Plan::default();
+    let result = plan.gather(std::slice::from_ref(used), on, false).and_then(|()| wait(&plan.points, on));
+    plan.conclude(result.and_then(|()| begin()))
 }
 
 /// What a blocking operation might have to wait for. Asks no driver.
@@ -194,56 +196,14 @@ pub fn conflicts(uses: &[Use]) -> Points {
 }
 
 impl Use<'_> {
+    /// Gives the allocation the zeros that it owes: on `on` if that is of its device, else at once.
+    pub fn queue_zeros(&self, on: &Timeline) -> Result {
+        let mut state = self.allocation.state.lock();
+        if state.needs_zeroing { zero(self.allocation, &mut state, Some(on)) } else { Ok(()) }
+    }
+
     /// Waits until the host may use these bytes.
     pub fn wait(&self) -> Result {
         ordered(std::slice::from_ref(self), None, || Ok(()))
-    }
-
-    /// Orders earlier work before the caller's own on `on`, or waits for it. Until `end_raw_use`, what
-    /// the caller queues there, or else on the device's default stream, comes before later work.
-    pub fn begin_raw_use(&self, lender: Handle, on: Option<&Timeline>) -> Result {
-        let mut plan = Plan::default();
-        let result = plan.gather(std::slice::from_ref(self), on, false).and_then(|()| wait(&plan.points, on));
-        plan.conclude(result.and_then(|()| self.note_raw_use(lender, on)))
-    }
-
-    /// The second half of `begin_raw_use`, for memory that the library has not touched yet.
-    pub fn note_raw_use(&self, lender: Handle, on: Option<&Timeline>) -> Result {
-        let on = if on.is_some() { on } else { self.allocation.engine().default_timeline()? };
-        if let Some(timeline) = on.filter(|_| !self.range.is_empty()) {
-            let hazards = &mut self.allocation.state.lock().hazards;
-            hazards.open_raw(timeline.handle(), lender, self.range.clone(), self.access.writes());
-        }
-        Ok(())
-    }
-
-    /// What `context`'s kernels take for these bytes, and what keeps that valid.
-    #[inline]
-    pub fn expose_to(&self, context: &dyn Context) -> Result<(usize, Option<Owner>)> {
-        if self.range.is_empty() {
-            return Ok((0, None));
-        }
-        // SAFETY: the range lies within the allocation.
-        unsafe { context.expose(self.place(), self.range.len(), self.range.len() == self.allocation.size) }
-    }
-
-    /// The pointer or `cl_mem` for these bytes, valid until `end_raw_use`.
-    pub fn expose(&self, lender: Handle) -> Result<usize> {
-        let mut state = self.allocation.state.lock();
-        if let Some((raw, _)) = state.exposed.get(&lender.0) {
-            return Ok(*raw);
-        }
-        let (raw, owner) = self.expose_to(&*self.allocation.engine().context)?;
-        state.exposed.extend(owner.map(|owner| (lender.0, (raw, owner))));
-        Ok(raw)
-    }
-}
-
-impl Allocation {
-    pub fn end_raw_use(&self, lender: Handle, range: Range<usize>) {
-        let mut state = self.state.lock();
-        state.hazards.end_raw(lender, range);
-        let _exposed = state.exposed.remove(&lender.0);
-        drop(state);
     }
 }

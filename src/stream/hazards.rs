@@ -148,7 +148,9 @@ impl Hazards {
             let is_within = [&track.reads, &track.writes]
                 .iter()
                 .all(|ticks| ticks.latest == 0 || covers(written, &ticks.hull));
-            !(track.raw.is_empty() && is_within && timeline.covers(tick, track.recorded()))
+            !(track.raw.is_empty()
+                && is_within
+                && timeline.waited_at(track.recorded()).is_some_and(|waited| waited <= tick))
         });
     }
 
@@ -229,7 +231,8 @@ mod tests {
         #![proptest_config(crate::seeded())]
         #[test]
         fn ticks_match_a_tick_for_each_byte(
-            uses in prop::collection::vec((0..40usize, 1..24usize, 0..2u64), 1..20), query in (0..40usize, 1..24usize),
+            uses in prop::collection::vec((0..40usize, 1..24usize, 0..2u64), 1..20),
+            query in (0..40usize, 1..24usize),
         ) {
             let (mut ticks, mut bytes, mut clock) = (Ticks::default(), [0; 64], 1);
             for (start, size, step) in uses {

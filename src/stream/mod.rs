@@ -5,16 +5,20 @@
 //! those that conflict. A `Stream` is the owner of a timeline.
 
 mod event;
+mod exit;
 mod hazards;
 #[cfg(all(test, shuttle))]
 mod model;
+mod point;
 mod set;
 mod timeline;
 
 pub use event::Event;
+pub use exit::{Step, drain_at_exit, drain_before_drivers_exit};
 pub use hazards::{Hazards, Visit};
+pub use point::{Point, Points};
 pub use set::StreamSet;
-pub use timeline::{Point, Points, Timeline, drain_at_exit};
+pub use timeline::Timeline;
 
 use crate::error::Result;
 use crate::framework::native::Native;

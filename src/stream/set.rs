@@ -1,6 +1,6 @@
 //! The timelines of one owner, kept until their work is done.
 
-use super::{Point, Points, Timeline};
+use super::{Point, Points, Step, Timeline, drain_before_drivers_exit};
 use crate::error::Result;
 use crate::framework::{Context, Owner, Queue, insist};
 use crate::sync::Mutex;
@@ -30,10 +30,7 @@ impl StreamSet {
         siblings: Arc<AtomicUsize>,
         serves: Option<&Timeline>,
     ) -> Result<Arc<Timeline>> {
-        static EXIT_HANDLERS: [std::sync::Once; 3] = [const { std::sync::Once::new() }; 3];
-        // For an exit from another thread than the main one. Once for each driver, since a handler runs before those that were registered earlier.
-        EXIT_HANDLERS[context.device().framework as usize]
-            .call_once(|| crate::process::at_exit(super::drain_at_exit));
+        drain_before_drivers_exit(context.device().framework, Step::Start);
         let timeline = Timeline::open(context, queue, siblings, serves)?;
         self.0.lock().open.insert(timeline.handle().0, timeline.clone());
         Ok(timeline)

@@ -1,139 +1,32 @@
-//! A queue with a clock, and points on it.
+//! A queue with a clock.
 //!
 //! The clock counts marks: fences, and waits for the whole queue. It advances before the mark is
 //! made, and an operation reads it after it was queued. So the mark numbered `clock + 1` is behind
 //! that operation whoever makes it, and naming a point needs no lock and no driver call.
 
+use super::Point;
 use crate::error::Result;
-use crate::framework::{Context, Fence, Framework, Queue, insist};
-use crate::process::PerProcess;
+use crate::framework::{Context, Fence, Queue, insist};
 use crate::registry::{Handle, Kind, SharedRegistry};
 use crate::shard::Shard;
-use crate::sync::{AtomicU64, Mutex, poll};
+use crate::sync::{AtomicU64, Mutex};
 use crate::trace;
-use once_cell::sync::OnceCell;
-use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::{Duration, Instant};
 
 /// A timeline leaves this table only when its work is done.
-static TIMELINES: SharedRegistry<Timeline, { Kind::Timeline as u8 }> = SharedRegistry::new();
+pub(super) static TIMELINES: SharedRegistry<Timeline, { Kind::Timeline as u8 }> = SharedRegistry::new();
 
 /// The tick of a closed timeline's last mark, and of raw use that has not ended.
-const END: u64 = u64::MAX;
+pub(super) const END: u64 = u64::MAX;
 /// Finished fences are looked for when this many have piled up.
 const FENCE_BATCH: usize = 64;
 /// After this many operations that nobody has waited for, only every few get a fence of their own.
 const FENCED_UNHEEDED: usize = 64;
 const FENCE_SPACING: usize = 16;
 const REMEMBERED_WAITS: usize = 8;
-
-/// Everything that was queued on a timeline before its mark number `tick`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Point {
-    pub timeline: Handle,
-    pub tick: u64,
-}
-
-impl Point {
-    pub const NONE: Self = Self { timeline: Handle::NONE, tick: 0 };
-
-    /// Stands for all that is queued until `ended` is called.
-    #[inline]
-    pub fn open(timeline: Handle) -> Self {
-        Self { timeline, tick: END }
-    }
-
-    #[inline]
-    pub fn is_none(self) -> bool {
-        self.timeline == Handle::NONE
-    }
-
-    #[inline]
-    pub fn is_open(self) -> bool {
-        self.tick == END
-    }
-
-    /// Fixes an open point at the present. `NONE` if the work is known to be done.
-    #[inline]
-    pub fn ended(self, held: &Shard) -> Self {
-        match TIMELINES.peek(self.timeline, held) {
-            Some(timeline) if timeline.done() < self.tick => {
-                if self.is_open() {
-                    timeline.now()
-                } else {
-                    self
-                }
-            }
-            _ => Self::NONE,
-        }
-    }
-
-    /// May ask the driver. Work that failed counts as not over, so that only `settle` gives it up.
-    pub fn is_over(self) -> bool {
-        TIMELINES.find(self.timeline).is_none_or(|timeline| timeline.has_reached(self.tick).unwrap_or(false))
-    }
-
-    /// None if its work is done.
-    pub fn framework(self) -> Option<Framework> {
-        TIMELINES.peek(self.timeline, &Shard::mine()).map(|timeline| timeline.context.device().framework)
-    }
-
-    pub fn wait(self) -> Result {
-        TIMELINES.find(self.timeline).map_or(Ok(()), |timeline| timeline.wait(self.tick))
-    }
-
-    /// Waits in order to reuse memory, for which failed work is as good as finished work.
-    pub fn settle(self) {
-        let _ = insist(|| self.wait());
-    }
-
-    /// A fence behind the point, or None if it is done.
-    pub fn fence(self) -> Result<Option<Arc<dyn Fence>>> {
-        let Some(timeline) = TIMELINES.find(self.timeline) else { return Ok(None) };
-        Ok(timeline.fence_for(self.tick, Asker::Queue)?.map(|mark| mark.1))
-    }
-}
-
-/// At most one point for each timeline.
-#[derive(Default)]
-pub struct Points(SmallVec<[Point; 4]>);
-
-impl Points {
-    #[inline]
-    pub fn add(&mut self, point: Point) {
-        match self.0.iter_mut().find(|held| held.timeline == point.timeline) {
-            Some(held) => held.tick = held.tick.max(point.tick),
-            None if point.is_none() => {}
-            None => self.0.push(point),
-        }
-    }
-
-    pub fn pop(&mut self) -> Option<Point> {
-        self.0.pop()
-    }
-
-    /// One point of `context` that stands for them all, if the waits between them allow it.
-    pub fn joined(&self, context: &Arc<dyn Context>) -> Option<Point> {
-        self.0.iter().find_map(|last| {
-            let timeline = TIMELINES.find(last.timeline).filter(|timeline| timeline.is_on(context))?;
-            let waits = &timeline.marks.lock().waits;
-            let mut others = self.0.iter().filter(|other| other.timeline != last.timeline);
-            let tick = others.try_fold(last.tick, |tick, other| Some(tick.max(waited_at(waits, *other)?)))?;
-            Some(Point { tick, ..*last })
-        })
-    }
-}
-
-impl std::ops::Deref for Points {
-    type Target = [Point];
-    fn deref(&self) -> &[Point] {
-        &self.0
-    }
-}
 
 type Mark = (u64, Arc<dyn Fence>);
 
@@ -145,15 +38,8 @@ struct Marks {
     waits: VecDeque<(Point, u64)>,
 }
 
-fn waited_at(waits: &VecDeque<(Point, u64)>, point: Point) -> Option<u64> {
-    waits
-        .iter()
-        .find(|(waited, _)| waited.timeline == point.timeline && waited.tick >= point.tick)
-        .map(|wait| wait.1)
-}
-
 #[derive(PartialEq)]
-enum Asker {
+pub(super) enum Asker {
     Queue,
     Host,
     Poll,
@@ -213,12 +99,16 @@ impl Timeline {
         TIMELINES.peek(handle, held).map(|timeline| timeline.identity)
     }
 
-    /// Whether the point with this tick is behind `other` too.
-    pub(super) fn covers(&self, tick: u64, other: Point) -> bool {
-        waited_at(&self.marks.lock().waits, other).is_some_and(|waited| waited <= tick)
+    /// The tick from which this timeline's points are behind `other` too, if it has waited for that.
+    pub(super) fn waited_at(&self, other: Point) -> Option<u64> {
+        let waits = &self.marks.lock().waits;
+        waits
+            .iter()
+            .find(|(waited, _)| waited.timeline == other.timeline && waited.tick >= other.tick)
+            .map(|wait| wait.1)
     }
 
-    /// Makes the last mark. The queue is not used again, so a borrowed one may go.
+    /// Makes the last mark. Nothing is queued after it, so a borrowed one may go.
     pub(super) fn close(&self) {
         self.siblings.fetch_sub(1, Relaxed);
         let mut marks = self.marks.lock();
@@ -272,8 +162,8 @@ impl Timeline {
         Point { timeline: self.handle, tick: self.clock.load(SeqCst) + 1 }
     }
 
-    /// The point of an operation that was just queued. Where others are likely to wait for it, its
-    /// fence is recorded at once: a late one would make them wait for later work too.
+    /// The point of an operation that was just queued. Where others are likely to wait for it, a
+    /// fence follows it at once or soon: a late one would make them wait for later work too.
     #[inline]
     pub fn stamp(&self) -> Point {
         let point = self.now();
@@ -307,7 +197,7 @@ impl Timeline {
         Ok(())
     }
 
-    fn fence_for(&self, tick: u64, asker: Asker) -> Result<Option<Mark>> {
+    pub(super) fn fence_for(&self, tick: u64, asker: Asker) -> Result<Option<Mark>> {
         let mut marks = self.marks.lock();
         let done = self.done();
         if done >= tick {
@@ -336,7 +226,7 @@ impl Timeline {
         Ok(marks.fences.back().cloned())
     }
 
-    fn has_reached(&self, tick: u64) -> Result<bool> {
+    pub(super) fn has_reached(&self, tick: u64) -> Result<bool> {
         let Some((tick, fence)) = self.fence_for(tick, Asker::Poll)? else { return Ok(true) };
         let is_done = fence.is_done()?;
         if is_done {
@@ -345,7 +235,7 @@ impl Timeline {
         Ok(is_done)
     }
 
-    fn wait(&self, tick: u64) -> Result {
+    pub(super) fn wait(&self, tick: u64) -> Result {
         // Accepted work still runs when the driver has no fence left to give.
         let wait_without_fence = |_: &_| {
             let marks = self.marks.lock();
@@ -369,7 +259,7 @@ impl Timeline {
 
     /// Orders later work behind `point`. Blocks if the queue cannot wait for that framework.
     pub fn wait_for(&self, point: Point) -> Result {
-        if point.timeline == self.handle || waited_at(&self.marks.lock().waits, point).is_some() {
+        if point.timeline == self.handle || self.waited_at(point).is_some() {
             return Ok(());
         }
         let Some(other) = TIMELINES.find(point.timeline) else { return Ok(()) };
@@ -383,20 +273,5 @@ impl Timeline {
         }
         waits.push_back((Point { tick, ..point }, self.now().tick));
         Ok(())
-    }
-}
-
-/// Gives threads that run queued work on the CPU time to finish before the process takes their
-/// drivers apart. CUDA copes by itself, and work that is stuck must not keep the process alive.
-pub extern "C" fn drain_at_exit() {
-    static DEADLINE: PerProcess<OnceCell<Instant>> = PerProcess::new();
-    let deadline = *DEADLINE.get().get_or_init(|| Instant::now() + Duration::from_secs(4));
-    for timeline in TIMELINES.handles().filter_map(|handle| TIMELINES.find(handle)) {
-        if timeline.context.device().framework != Framework::Cuda {
-            let tick = timeline.now().tick;
-            poll(deadline.saturating_duration_since(Instant::now()), || {
-                timeline.has_reached(tick).unwrap_or(true)
-            });
-        }
     }
 }

@@ -3,10 +3,10 @@
 
 use super::storage::Storage;
 use super::{Dtype, Loan, MAX_RANK, Site, Tensor, size_of_shape};
-use crate::error::{Result, catch_panic};
+use crate::error::Result;
 use crate::framework::{Framework, Place, Space};
 use crate::memory::{Access, Allocation, Use};
-use crate::process;
+use crate::process::Entrusted;
 use crate::registry::Handle;
 use crate::stream::Stream;
 use smallvec::SmallVec;
@@ -50,7 +50,6 @@ struct Export {
     managed: Managed,
     shape: Vec<i64>,
     strides: Vec<i64>,
-    epoch: u32,
     loan: Loan,
 }
 
@@ -70,16 +69,11 @@ impl Drop for Export {
 
 unsafe extern "C" fn delete_export(managed: *mut Managed) {
     // SAFETY: the consumer calls this once, with what `export` gave it.
-    let Some(export) = unsafe { managed.as_ref() }.map(|managed| managed.manager.cast::<Export>()) else {
-        return;
-    };
-    // SAFETY: likewise. A forked child leaves its parent's state alone.
-    let _ = catch_panic(|| unsafe {
-        if (*export).epoch == process::epoch() {
-            drop(Box::from_raw(export));
-        }
-        Ok(())
-    });
+    unsafe {
+        Entrusted::<Export>::give_back(
+            managed.as_ref().map_or(std::ptr::null_mut(), |managed| managed.manager.cast()),
+        )
+    }
 }
 
 /// A loan that its deleter ends. `stream` is where the consumer will use it.
@@ -118,22 +112,22 @@ pub fn export(
         strides: std::ptr::null(),
         byte_offset,
     };
-    let export = Box::new(Export { managed, shape, strides, epoch: process::epoch(), loan });
+    let export = Entrusted::new(Export { managed, shape, strides, loan });
     let used = view.all(access)?;
     match device_type {
         CPU => used.wait()?,
         // The consumer may read it on the host as well as on its stream.
-        CUDA_HOST => {
-            used.wait().and_then(|()| used.note_raw_use(export.lender(), stream.map(Stream::timeline)))?
-        }
-        _ => used.begin_raw_use(export.lender(), stream.map(Stream::timeline))?,
+        CUDA_HOST => used
+            .wait()
+            .and_then(|()| used.note_raw_use(export.value.lender(), stream.map(Stream::timeline)))?,
+        _ => used.begin_raw_use(export.value.lender(), stream.map(Stream::timeline))?,
     }
     let export = Box::into_raw(export);
     // SAFETY: the box was just released, and nobody else has it yet.
     unsafe {
-        let managed = &raw mut (*export).managed;
+        let managed = &raw mut (*export).value.managed;
         ((*managed).manager, (*managed).shape, (*managed).strides) =
-            (export.cast(), (*export).shape.as_ptr(), (*export).strides.as_ptr());
+            (export.cast(), (*export).value.shape.as_ptr(), (*export).value.strides.as_ptr());
         Ok(managed)
     }
 }

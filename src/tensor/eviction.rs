@@ -1,6 +1,6 @@
 //! Taking tensors off a site. A room loses its bytes only after they are safe elsewhere.
 
-use super::rooms::Pace;
+use super::rooms::Urgency;
 use super::site::{PARKED, Site};
 use super::storage::{Room, RoomKey, State, Storage, room_request};
 use crate::error::Result;
@@ -80,7 +80,7 @@ impl State {
             let keep = |piece: Range<usize>| {
                 let smaller = Allocation::from_block(site.pool.allocate(room_request(&piece))?, Handle::NONE);
                 let smaller = self.add_room(site, piece.clone(), smaller);
-                self.fill(&smaller, &piece, Pace::Blocking)
+                self.fill(&smaller, &piece, Urgency::Blocking)
             };
             // If that fails, the room stays as it is.
             if own.into_iter().try_for_each(keep).is_ok() {
@@ -99,7 +99,7 @@ impl State {
         }
         if site.is_departing.load(SeqCst) && !self.is_needed(key, &key.range) {
             // A room that cannot be evicted keeps the site alive.
-            let _ = self.evict(key, &key.range, &site, Pace::Blocking);
+            let _ = self.evict(key, &key.range, &site, Urgency::Blocking);
         }
     }
 
@@ -116,7 +116,7 @@ impl State {
     }
 
     /// Gives up `range` of a room that does not need it, and the room if nothing is left.
-    fn evict(&mut self, key: &RoomKey, range: &Range<usize>, site: &Arc<Site>, pace: Pace) -> Result {
+    fn evict(&mut self, key: &RoomKey, range: &Range<usize>, site: &Arc<Site>, urgency: Urgency) -> Result {
         self.steady = None;
         self.settle(range);
         let only = self.only_copy(key, range);
@@ -127,7 +127,7 @@ impl State {
             while !piece.is_empty() {
                 let refuge = self.refuge(site, &piece, range)?;
                 let part = intersection(&piece, &refuge.range);
-                self.fill(&refuge, &part, pace).map_err(|error| error.during("evicting a tensor"))?;
+                self.fill(&refuge, &part, urgency).map_err(|error| error.during("evicting a tensor"))?;
                 site.evicted_bytes.fetch_add(part.len() as u64, Relaxed);
                 piece.start = part.end;
             }
@@ -159,7 +159,7 @@ impl Storage {
         let is_needed = rooms.iter().any(|key| state.is_needed(key, &intersection(&key.range, range)));
         ensure!(!is_needed, Busy, "some of bytes {range:?} of the tensor are on loan");
         rooms.iter().try_for_each(|key| {
-            state.evict(key, &intersection(&key.range, range), site, Pace::Background(site))
+            state.evict(key, &intersection(&key.range, range), site, Urgency::Background(site))
         })
     }
 
@@ -168,7 +168,7 @@ impl Storage {
         let mut state = self.state.lock();
         for key in state.rooms_in(range, |key, room| room.is_on(site) && key.range.len() > range.len()) {
             if !state.is_needed(&key, &key.range) {
-                state.evict(&key, &key.range, site, Pace::Queued(site))?;
+                state.evict(&key, &key.range, site, Urgency::Queued(site))?;
             }
         }
         Ok(())
@@ -190,7 +190,7 @@ impl Site {
             for range in ranges.into_iter().flatten() {
                 let is_there = state.rooms.get_mut(&key.range, key.id).is_some();
                 if is_there && (waits || !state.is_under_way(&range)) && !state.is_needed(&key, &range) {
-                    state.evict(&key, &range, self, Pace::Blocking)?;
+                    state.evict(&key, &range, self, Urgency::Blocking)?;
                 }
             }
         }
@@ -223,7 +223,7 @@ impl Site {
             } else if state.is_needed(&key, &key.range) {
                 state.room(&key).relist(self.tick());
             } else {
-                return state.evict(&key, &key.range, self, Pace::Queued(self)).map(|()| true);
+                return state.evict(&key, &key.range, self, Urgency::Queued(self)).map(|()| true);
             }
         }
         Ok(false)
@@ -243,7 +243,7 @@ impl Site {
                     || (!state.is_moving(&key.range) && state.only_copy(&key, &key.range).is_empty()))
             {
                 // A room that cannot be evicted keeps the site alive.
-                let _ = state.evict(&key, &key.range, self, Pace::Blocking);
+                let _ = state.evict(&key, &key.range, self, Urgency::Blocking);
             }
         }
     }

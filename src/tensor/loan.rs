@@ -1,15 +1,13 @@
 //! A range of a tensor that stays on one site until the loan is dropped.
 
-use super::rooms::Pace;
+use super::rooms::Urgency;
 use super::site::PARKED;
 use super::storage::{RoomKey, State, Steady, Storage, room_request};
 use super::{Site, Tensor};
 use crate::error::Result;
-use crate::intervals::covers;
 use crate::memory::{Access, Allocation, View};
 use crate::sync::SpinGuard;
 use std::borrow::Borrow;
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,17 +15,11 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Clone)]
 pub struct LoanRecord {
     pub room: RoomKey,
-    /// The address of the room's site.
+    /// The id of the room's site.
     pub site: usize,
     pub writes: bool,
     /// The caller has its address, so it cannot move to another room.
     pub is_fixed: bool,
-}
-
-pub struct Lent {
-    id: u64,
-    pub range: Range<usize>,
-    pub record: LoanRecord,
 }
 
 /// `S` holds the storage: a launch only borrows it.
@@ -71,11 +63,11 @@ impl<'a> Latch<'a> {
 impl State {
     #[inline(always)]
     fn lend(&mut self, key: RoomKey, range: &Range<usize>, site: &Site, writes: bool) -> u64 {
-        let (id, site_address) = (self.new_id(), std::ptr::from_ref(site) as usize);
+        let (id, site_id) = (self.new_id(), site.id());
         self.loans.insert(
             range.clone(),
             id,
-            LoanRecord { room: key.clone(), site: site_address, writes, is_fixed: false },
+            LoanRecord { room: key.clone(), site: site_id, writes, is_fixed: false },
         );
         self.room(&key).loans += 1;
         id
@@ -84,13 +76,13 @@ impl State {
     #[inline(always)]
     fn steady_room(&self, range: &Range<usize>, site: &Site, writes: bool) -> Option<RoomKey> {
         let steady = self.steady.as_ref().filter(|_| self.loans.is_empty())?;
-        let is_same = steady.range == *range && steady.site == std::ptr::from_ref(site) as usize;
+        let is_same = steady.range == *range && steady.site == site.id();
         (is_same && (steady.is_only_copy || !writes)).then(|| steady.room.clone())
     }
 
     fn commit(&mut self, key: &RoomKey, range: &Range<usize>, writes: bool) {
         self.outdate_and_shed(key, range, writes);
-        let site = Arc::as_ptr(&self.room(key).site) as usize;
+        let site = self.room(key).site.id();
         self.steady = Some(Steady { range: range.clone(), room: key.clone(), site, is_only_copy: writes });
     }
 }
@@ -145,7 +137,7 @@ impl<S: Borrow<Storage>> Loan<S> {
         let is_uncommitted = writes && !commits;
         let id = storage.borrow().with_room(range, site, access, |state, key| {
             if access != Access::Discard {
-                state.fill(&key, range, Pace::Blocking)?;
+                state.fill(&key, range, Urgency::Blocking)?;
             }
             if !is_uncommitted {
                 state.commit(&key, range, writes);
@@ -209,79 +201,11 @@ impl<S: Borrow<Storage>> Drop for Loan<S> {
 impl State {
     /// Ends one loan's stay in a room.
     #[inline(always)]
-    fn leave(&mut self, key: &RoomKey) {
+    pub(super) fn leave(&mut self, key: &RoomKey) {
         let room = self.room(key);
         (room.loans, room.last_used) = (room.loans - 1, room.site.tick());
         if room.loans == 0 && (room.listing.0 == PARKED || room.site.is_departing.load(Relaxed)) {
             self.reconsider(key);
         }
-    }
-
-    /// The loans that must share a room with a request: those that conflict with it, with those, and
-    /// so on.
-    pub(super) fn loans_bound_to(
-        &self,
-        range: &Range<usize>,
-        site: &Arc<Site>,
-        writes: bool,
-    ) -> Result<Vec<Lent>> {
-        let (mut bound, mut seen, mut request) =
-            (Vec::<Lent>::new(), BTreeSet::new(), Some((range.clone(), writes)));
-        let mut followed = 0;
-        while let Some((reach, reach_writes)) = request {
-            self.loans.overlapping(&reach, |id, lent, record| {
-                if (reach_writes || record.writes) && seen.insert(id) {
-                    bound.push(Lent { id, range: lent.clone(), record: record.clone() });
-                }
-            });
-            // A loan that lies within the request, and does no more, binds nothing further.
-            let binds_more = |lent: &Lent| !covers(range, &lent.range) || (lent.record.writes && !writes);
-            let next = (followed..bound.len()).find(|index| binds_more(&bound[*index]));
-            request = next
-                .inspect(|index| followed = index + 1)
-                .map(|index| (bound[index].range.clone(), bound[index].record.writes));
-        }
-        let rival = bound.iter().find(|lent| lent.record.site != Arc::as_ptr(site) as usize);
-        if let Some(Lent { range, record, .. }) = rival {
-            let purpose = if record.writes { "writing" } else { "reading" };
-            return Err(error!(
-                Busy,
-                "bytes {range:?} of the tensor are on loan for {purpose} to another backend"
-            ));
-        }
-        Ok(bound)
-    }
-
-    /// A launch on another thread may be overwriting bytes that it never fetched. Fetching them now
-    /// would undo its work, so its write takes effect early.
-    pub(super) fn commit_discards(&mut self, range: &Range<usize>) {
-        let mut writers = Vec::new();
-        self.loans.overlapping(range, |_, lent, record| {
-            writers.extend(record.writes.then(|| (record.room.clone(), lent.clone())))
-        });
-        for (key, lent) in writers {
-            if !self.room(&key).holds(&lent) {
-                self.outdate_and_shed(&key, &lent, true);
-            }
-        }
-    }
-
-    /// Moves loans, all or none, to a room that covers them.
-    pub(super) fn move_loans(&mut self, loans: &[Lent], to: &RoomKey) -> Result {
-        let filled = loans.iter().try_for_each(|lent| self.fill(to, &lent.range, Pace::Blocking));
-        for Lent { id, range, record } in loans {
-            // What a loan may still write must be valid nowhere else.
-            let stays_in = if filled.is_ok() { to } else { &record.room };
-            if record.writes && self.room(stays_in).holds(range) {
-                self.rooms_in(range, |other, _| other != stays_in)
-                    .iter()
-                    .for_each(|other| self.room(other).valid.remove(range.clone()));
-            }
-            if filled.is_ok() {
-                self.loans.get_mut(range, *id).expect("just listed").room = to.clone();
-                self.room(to).loans += 1;
-            }
-        }
-        filled.map(|()| loans.iter().for_each(|lent| self.leave(&lent.record.room)))
     }
 }

@@ -7,6 +7,7 @@
 //! A storage's lock is never held while a pool is asked for room on a site that may evict, so
 //! eviction can wait for any storage.
 
+mod aliasing;
 pub mod dlpack;
 mod eviction;
 mod loan;

@@ -16,7 +16,7 @@ const WORTH_PINNING: usize = 1 << 20;
 
 /// How a move runs. The site is the one that asked for it, whose streams it takes.
 #[derive(Clone, Copy)]
-pub enum Pace<'a> {
+pub enum Urgency<'a> {
     Blocking,
     /// In a device's queue if it can be, else blocking.
     Queued(&'a Site),
@@ -38,11 +38,7 @@ fn distance(a: &Room, b: &Room) -> u8 {
     match (a.allocation.place.host(), b.allocation.place.host()) {
         _ if a.is_on(&b.site) => 0,
         (Some(_), Some(_)) => 1,
-        (None, None)
-            if std::ptr::eq(first, second) || (first.uuid.is_some() && first.uuid == second.uuid) =>
-        {
-            1
-        }
+        (None, None) if first.is_same_hardware(second) => 1,
         (None, None) => 3,
         _ => 2,
     }
@@ -85,13 +81,13 @@ impl State {
 
     /// Makes `range`, which is settled, valid in the room, moving only what is missing.
     #[inline]
-    pub fn fill(&mut self, key: &RoomKey, range: &Range<usize>, pace: Pace) -> Result {
-        if self.room(key).holds(range) { Ok(()) } else { self.fill_gaps(key, range, pace) }
+    pub fn fill(&mut self, key: &RoomKey, range: &Range<usize>, urgency: Urgency) -> Result {
+        if self.room(key).holds(range) { Ok(()) } else { self.fill_gaps(key, range, urgency) }
     }
 
-    fn fill_gaps(&mut self, key: &RoomKey, range: &Range<usize>, pace: Pace) -> Result {
+    fn fill_gaps(&mut self, key: &RoomKey, range: &Range<usize>, urgency: Urgency) -> Result {
         let missing = |state: &mut Self| state.room(key).valid.gaps(range).collect::<Vec<_>>();
-        let stream = if let Pace::Background(site) = pace { Some(site.inbound()?) } else { None };
+        let stream = if let Urgency::Background(site) = urgency { Some(site.inbound()?) } else { None };
         let gaps = missing(self);
         for zeros in gaps.iter().flat_map(|gap| self.written.gaps(gap)).collect::<Vec<_>>() {
             let room = self.room(key);
@@ -118,7 +114,7 @@ impl State {
                     .flat_map(|gap| valid.overlapping(gap).map(move |valid| intersection(valid, gap)));
                 held.collect::<Vec<_>>()
                     .into_iter()
-                    .try_for_each(|piece| self.copy(key, &source, piece, pace))?;
+                    .try_for_each(|piece| self.copy(key, &source, piece, urgency))?;
             }
         }
         ensure!(
@@ -130,28 +126,28 @@ impl State {
         Ok(())
     }
 
-    fn copy(&mut self, to: &RoomKey, from: &RoomKey, range: Range<usize>, pace: Pace) -> Result {
+    fn copy(&mut self, to: &RoomKey, from: &RoomKey, range: Range<usize>, urgency: Urgency) -> Result {
         let (dst, src) = (self.room(to).allocation.clone(), self.room(from).allocation.clone());
         for (key, host, device) in [(to, &dst, &src), (from, &src, &dst)] {
             let crosses = host.place.host().is_some() && device.place.host().is_none();
             if crosses && device.engine().device.traits.pins_in_place {
                 let is_again = std::mem::replace(&mut self.room(key).has_crossed, true);
-                if !matches!(pace, Pace::Blocking) || (is_again && range.len() >= WORTH_PINNING) {
+                if !matches!(urgency, Urgency::Blocking) || (is_again && range.len() >= WORTH_PINNING) {
                     host.pin(device.engine().device);
                 }
             }
         }
         let sides = (bytes_of(&dst, to, &range, Access::Discard), bytes_of(&src, from, &range, Access::Read));
         let copy = Copy::new(Side::of(sides.0), Side::of(sides.1));
-        let stream: Option<&Stream> = match pace {
-            Pace::Blocking => None,
-            Pace::Queued(site) | Pace::Background(site) => {
+        let stream: Option<&Stream> = match urgency {
+            Urgency::Blocking => None,
+            Urgency::Queued(site) | Urgency::Background(site) => {
                 let is_inbound = std::ptr::eq(&*self.room(to).site, site);
                 Some(if is_inbound { site.inbound()? } else { site.outbound()? })
             }
         };
-        match (stream.filter(|stream| copy.is_prompt_on(stream.timeline())), pace) {
-            (None, Pace::Background(site)) => {
+        match (stream.filter(|stream| copy.is_prompt_on(stream.timeline())), urgency) {
+            (None, Urgency::Background(site)) => {
                 let (thread, has_succeeded) = (site.thread()?.timeline(), Arc::new(AtomicBool::new(false)));
                 let outcome = has_succeeded.clone();
                 copy.start_on_thread(thread, move |result| outcome.store(result.is_ok(), SeqCst))?;

@@ -92,6 +92,12 @@ impl Site {
         })
     }
 
+    /// Tells sites apart for as long as they live.
+    #[inline]
+    pub(super) fn id(&self) -> usize {
+        std::ptr::from_ref(self) as usize
+    }
+
     /// Threads that race may get the same time, which only blurs the order of eviction.
     #[inline]
     pub(super) fn tick(&self) -> u64 {

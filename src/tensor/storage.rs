@@ -1,8 +1,9 @@
 //! The state that a tensor shares with its slices: its rooms, and which of them serves a request.
 
 use super::Site;
-use super::loan::{Lent, LoanRecord};
-use super::rooms::{Move, Pace};
+use super::aliasing::Lent;
+use super::loan::LoanRecord;
+use super::rooms::{Move, Urgency};
 use super::site::{Listing, PARKED};
 use crate::error::Result;
 use crate::framework::Space;
@@ -73,7 +74,7 @@ impl Drop for Room {
 pub struct Steady {
     pub range: Range<usize>,
     pub room: RoomKey,
-    /// The address of the room's site.
+    /// The id of the room's site.
     pub site: usize,
     /// No other room has any of the bytes, so a write changes nothing either.
     pub is_only_copy: bool,
@@ -279,7 +280,7 @@ impl Storage {
             return Ok(());
         }
         self.with_room(range, site, Access::Read, |state, key| {
-            state.fill(&key, range, Pace::Background(site))?;
+            state.fill(&key, range, Urgency::Background(site))?;
             state.outdate_and_shed(&key, range, false);
             Ok(())
         })
@@ -293,7 +294,7 @@ impl Drop for Storage {
         if !home.range.is_empty() {
             state.settle(&home.range);
             // Nobody is left to tell if the device that has the latest bytes is gone.
-            let _ = crate::framework::insist(|| state.fill(&home, &home.range, Pace::Blocking));
+            let _ = crate::framework::insist(|| state.fill(&home, &home.range, Urgency::Blocking));
         }
         // The producer's deleter comes last, since it may destroy a context that the sites borrow.
         let _last = state.room(&home).allocation.clone();

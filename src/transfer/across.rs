@@ -4,7 +4,7 @@ use super::route::{End, Route};
 use super::within::copy_box;
 use crate::error::{Result, Status};
 use crate::framework::native::Pages;
-use crate::framework::{Fence, Layout, Place};
+use crate::framework::{Fence, Place};
 use crate::memory::{Bridge, Engine, Lane};
 use crate::process;
 use std::ops::Range;
@@ -19,7 +19,7 @@ const RELAY_SLOTS: usize = 3;
 #[inline(never)]
 pub fn copy(dst: &End, src: &End) -> Result {
     let (a, b) = (dst.engine.device, src.engine.device);
-    let is_one_device = a.framework != b.framework && a.uuid.is_some() && a.uuid == b.uuid;
+    let is_one_device = a.framework != b.framework && a.is_same_hardware(b);
     if is_one_device && process::switch("COASTER_INTEROP") != Some(false) && over_bridge(dst, src)? {
         return Ok(());
     }
@@ -30,16 +30,6 @@ fn steps(size: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
     (0..size).step_by(step).map(move |start| start..size.min(start + step))
 }
 
-/// Pairs the parts of `layout` in `packed` with their packed form at `between`.
-fn packed_at(
-    layout: &Layout,
-    packed: Range<usize>,
-    between: Place,
-) -> impl Iterator<Item = (Layout, Layout)> {
-    let start = packed.start;
-    layout.parts(packed).map(move |(at, part)| (part, Layout::dense(between.after(at - start), part.extent)))
-}
-
 fn build_bridge(exporter: &Engine, importer: &Engine, size: usize) -> Result<Bridge> {
     let (exported, descriptor) = exporter.device.export_buffer(size)?;
     Ok(Bridge::Open { imported: importer.context.import_buffer(descriptor, size)?, exported, size })
@@ -47,7 +37,7 @@ fn build_bridge(exporter: &Engine, importer: &Engine, size: usize) -> Result<Bri
 
 /// Through device memory that both drivers have open. False if there is none.
 fn over_bridge(dst: &End, src: &End) -> Result<bool> {
-    let is_export = src.engine.device.traits.is_divisible;
+    let is_export = src.engine.device.traits.exports_buffers;
     let (exporter, importer) = if is_export { (src.engine, dst.engine) } else { (dst.engine, src.engine) };
     let wanted = dst.layout.size().clamp(SMALLEST_BRIDGE, LARGEST_BRIDGE).next_power_of_two();
     let mut bridge = importer.bridge.lock();
@@ -71,12 +61,10 @@ fn over_bridge(dst: &End, src: &End) -> Result<bool> {
     };
     for packed in steps(dst.layout.size(), *size) {
         on_bridge(src.engine, &|lane, bridge| {
-            packed_at(&src.layout, packed.clone(), bridge)
-                .try_for_each(|(from, to)| copy_box(lane, &to, &from))
+            src.layout.packed_at(packed.clone(), bridge).try_for_each(|(from, to)| copy_box(lane, &to, &from))
         })?;
         on_bridge(dst.engine, &|lane, bridge| {
-            packed_at(&dst.layout, packed.clone(), bridge)
-                .try_for_each(|(to, from)| copy_box(lane, &to, &from))
+            dst.layout.packed_at(packed.clone(), bridge).try_for_each(|(to, from)| copy_box(lane, &to, &from))
         })?;
     }
     Ok(true)
@@ -105,7 +93,8 @@ fn through_host(dst: &End, src: &End) -> Result {
         let slot = |packed: &Range<usize>| Place::Host(slots + packed.start % (step * RELAY_SLOTS));
         src.engine.on_lane(None, |lane| {
             let download = |packed: Range<usize>| -> Result<(Range<usize>, Arc<dyn Fence>)> {
-                packed_at(&src.layout, packed.clone(), slot(&packed))
+                src.layout
+                    .packed_at(packed.clone(), slot(&packed))
                     .try_for_each(|(from, to)| copy_box(lane, &to, &from))?;
                 Ok((packed, lane.queue.record()?))
             };
@@ -114,7 +103,7 @@ fn through_host(dst: &End, src: &End) -> Result {
                 ahead.by_ref().take(RELAY_SLOTS).collect::<Result<std::collections::VecDeque<_>>>()?;
             while let Some((packed, fence)) = arriving.pop_front() {
                 fence.wait()?;
-                for (to, from) in packed_at(&dst.layout, packed.clone(), slot(&packed)) {
+                for (to, from) in dst.layout.packed_at(packed.clone(), slot(&packed)) {
                     Route::choose(End { layout: to, ..*dst }, End::new(from, None)).run(None)?;
                 }
                 arriving.extend(ahead.next().transpose()?);

@@ -1,4 +1,4 @@
-//! The shortest way for a blocking copy that is too small to stage.
+//! Blocking copies that are too small to stage: which they are, and their shortest way.
 
 use super::Direction;
 use crate::error::Result;
@@ -12,12 +12,12 @@ const AFTER_A_PAUSE_UP_TO: usize = 2 << 20;
 /// For a strided copy the driver also pays for each row.
 const MOST_ROWS: usize = 64;
 
-/// Whether to leave a blocking copy of ordinary memory to the driver.
+/// Whether to leave a blocking copy of ordinary memory to the driver. Ask once for each copy.
 #[inline(always)]
 pub fn suits(engine: &Engine, layout: &Layout) -> bool {
     let size = layout.size();
     layout.extent[1] * layout.extent[2] <= MOST_ROWS
-        && (size <= ALWAYS_UP_TO || (size <= AFTER_A_PAUSE_UP_TO && engine.ends_a_pause()))
+        && (size <= ALWAYS_UP_TO || (size <= AFTER_A_PAUSE_UP_TO && engine.note_copy_after_pause()))
 }
 
 /// Both places are valid for `size` bytes, which is not 0.

@@ -174,7 +174,14 @@ impl<'a> Copy<'a> {
                 return ordered(uses, Some(main), || self.route.run(Some(main)));
             }
             match background(Some(stream), uses, size) {
-                Some(thread) => self.as_job(uses, thread, |outcome| outcome),
+                Some(thread) => {
+                    // Zeros for the device go to its own queue, where they do not hold the caller up.
+                    let is_on_main = |used: &&Use| {
+                        used.place().host().is_none() && main.is_on(&used.allocation.engine().context)
+                    };
+                    uses.iter().filter(is_on_main).try_for_each(|used| used.queue_zeros(main))?;
+                    self.as_job(uses, thread, |outcome| outcome)
+                }
                 None if self.route.is_upload_on(main) => self.upload_after_source(uses, main),
                 None => ordered(uses, None, || self.route.run(None)),
             }

@@ -3,7 +3,7 @@
 //! The transfer is one packed run of bytes, cut into granules. Threads claim granules in order and
 //! copy them between the ring and the host's side. The calling thread alone talks to the driver: it
 //! queues pieces of several granules, and opens further granules to the threads as fences pass.
-//! With nothing else to do it copies too, so one core is enough.
+//! When helpers are few it copies too, so one core is enough.
 
 use super::Direction;
 use crate::error::{Error, Result};

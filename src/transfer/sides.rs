@@ -19,9 +19,8 @@ impl HostBox {
 
 impl HostSide for HostBox {
     fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result {
-        for (at, part) in self.0.parts(packed.clone()) {
-            let (dst, src) =
-                direction.arrange(Layout::dense(Place::Host(staging + at - packed.start), part.extent), part);
+        for (part, staged) in self.0.packed_at(packed, Place::Host(staging)) {
+            let (dst, src) = direction.arrange(staged, part);
             // SAFETY: the box is valid, and the pipeline gave this thread that much staging.
             unsafe { copy_rows_here(&dst, &src, stores) };
         }
@@ -79,9 +78,8 @@ impl DeviceBox {
 impl DeviceSide for DeviceBox {
     fn enqueue(&self, lane: &Lane, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
         self.scratch.pass(lane, direction, staging, packed.len(), |between| {
-            self.layout.parts(packed.clone()).try_for_each(|(at, part)| {
-                let (dst, src) =
-                    direction.arrange(part, Layout::dense(between.after(at - packed.start), part.extent));
+            self.layout.packed_at(packed.clone(), between).try_for_each(|(part, staged)| {
+                let (dst, src) = direction.arrange(part, staged);
                 copy_box(lane, &dst, &src)
             })
         })

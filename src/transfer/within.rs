@@ -6,7 +6,7 @@ use crate::framework::Layout;
 use crate::memory::Lane;
 
 /// A linear copy onto itself goes through this much scratch at a time.
-const BOUNCE: usize = 32 << 20;
+const SCRATCH_STEP: usize = 32 << 20;
 
 /// The two do not overlap.
 #[inline]
@@ -70,8 +70,11 @@ fn move_through_scratch(lane: &Lane, dst: &Layout, src: &Layout) -> Result {
     let size = dst.size();
     let lease = |most: usize| lane.scratch(size.min(most)).map(|scratch| (scratch, size.min(most)));
     // On a device that is nearly full, a linear copy makes do with less.
-    let (scratch, step) =
-        if dst.is_linear() { lease(BOUNCE).or_else(|_| lease(BOUNCE / 128)) } else { lease(size) }?;
+    let (scratch, step) = if dst.is_linear() {
+        lease(SCRATCH_STEP).or_else(|_| lease(SCRATCH_STEP / 128))
+    } else {
+        lease(size)
+    }?;
     let steps = size.div_ceil(step);
     // Start at the end that is overwritten last.
     (0..steps).map(|index| if dst.place < src.place { index } else { steps - 1 - index }).try_for_each(

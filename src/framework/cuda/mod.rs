@@ -69,6 +69,7 @@ fn describe(api: &Api, ordinal: i32) -> Result<Device> {
             worthwhile_copy: 256 << 10,
             inlines_small_uploads: true,
             has_copy_kernels: true,
+            exports_buffers: true,
             pins_in_place: true,
         },
     })

@@ -12,7 +12,8 @@ type GetBytes = unsafe extern "C" fn(Unit, *mut u8) -> c_int;
 type Names = *const *const c_char;
 
 function_table!(Nvrtc {
-    nvrtcCreateProgram: unsafe extern "C" fn(*mut Unit, *const c_char, *const c_char, c_int, Names, Names) -> c_int,
+    nvrtcCreateProgram:
+        unsafe extern "C" fn(*mut Unit, *const c_char, *const c_char, c_int, Names, Names) -> c_int,
     nvrtcDestroyProgram: unsafe extern "C" fn(*mut Unit) -> c_int,
     nvrtcCompileProgram: unsafe extern "C" fn(Unit, c_int, Names) -> c_int,
     nvrtcGetErrorString: unsafe extern "C" fn(c_int) -> *const c_char,

@@ -119,7 +119,7 @@ impl Module {
             (shape.blocks.map(|n| n as u32), shape.threads.map(|n| n as u32));
         let (entry, shared, parameters) =
             (entry as CUfunction, shape.shared_bytes as u32, parameters.as_ptr() as _);
-        // SAFETY: the caller vouches for the kernel; the driver copies the parameters and leaves them as they are.
+        // SAFETY: the caller vouches for the kernel; the driver only reads the parameters.
         unsafe {
             cu!(
                 self.handle.api,

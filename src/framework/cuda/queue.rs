@@ -13,6 +13,8 @@ const LEGACY_STREAM: usize = 1;
 const PER_THREAD_STREAM: usize = 2;
 /// The copy engines spend a fixed time on each row; below this width a kernel is faster.
 const WIDE_ROW: usize = 1024;
+/// They also need a call for each slice.
+const LARGE_SLICE: usize = 256 << 10;
 /// `CU_DEVICE_ATTRIBUTE_MAX_PITCH` on every device since Fermi.
 const MAX_PITCH: usize = i32::MAX as usize;
 
@@ -188,8 +190,11 @@ impl Queue for CudaQueue {
     unsafe fn copy_strided(&self, dst: &Layout, src: &Layout) -> Result {
         let handle = self.handle();
         let _current = handle.enter()?;
+        let [width, rows, slices] = dst.extent;
+        let suits_engine =
+            width >= WIDE_ROW && src.pitch[0] >= width && (slices == 1 || width * rows >= LARGE_SLICE);
         let for_kernel = |side: &Layout| match side.place {
-            Place::Host(host) if side.extent[0] < WIDE_ROW && handle.is_pinned(host, side.span()) => {
+            Place::Host(host) if !suits_engine && handle.is_pinned(host, side.span()) => {
                 handle.mapped(host).ok().map(|pointer| Layout { place: Place::device(pointer), ..*side })
             }
             Place::Host(_) => None,

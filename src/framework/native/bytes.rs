@@ -9,7 +9,7 @@ pub const COPY_THREADS: usize = 15;
 const PARALLEL_FROM: usize = 1 << 20;
 pub const SHARE: usize = 256 << 10;
 /// From here on the destination would not stay in the cache anyway.
-pub const STREAMING_FROM: usize = 16 << 20;
+const STREAMING_FROM: usize = 16 << 20;
 
 /// How a copy writes its destination.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -41,6 +41,7 @@ pub fn device() -> &'static Device {
                 worthwhile_copy: 1,
                 inlines_small_uploads: true,
                 has_copy_kernels: false,
+                exports_buffers: false,
                 pins_in_place: false,
             },
         })

@@ -153,7 +153,9 @@ macro_rules! cl_make {
 /// Calls a `clGet*Info` function for a `$kind`: `info_value`, `info_list` or `info_text`.
 macro_rules! cl_info {
     ($kind:ident, $api:expr, $name:ident($($argument:expr),*)) => {
-        $crate::framework::opencl::api::$kind(|size, value, needed| $crate::framework::opencl::api::cl!($api, $name($($argument,)* size, value, needed)))
+        $crate::framework::opencl::api::$kind(|size, value, needed| {
+            $crate::framework::opencl::api::cl!($api, $name($($argument,)* size, value, needed))
+        })
     };
 }
 pub(super) use {cl, cl_info, cl_make};

@@ -113,6 +113,7 @@ fn describe(
                 worthwhile_copy: 512 << 10,
                 inlines_small_uploads: false,
                 has_copy_kernels: false,
+                exports_buffers: false,
                 pins_in_place: false,
                 shares_host_memory: number_of(CL_DEVICE_HOST_UNIFIED_MEMORY)
                     .is_ok_and(|unified| unified != CL_FALSE),

@@ -238,7 +238,7 @@ impl Queue for ClQueue {
     }
 
     unsafe fn copy_strided(&self, dst: &Layout, src: &Layout) -> Result {
-        let is_one_buffer = matches!((dst.place, src.place), (Place::Device { buffer: a, .. }, Place::Device { buffer: b, .. }) if a == b);
+        let is_one_buffer = Rectangle::of(dst).memory == Rectangle::of(src).memory;
         if dst.pitch[0].min(src.pitch[0]) < dst.extent[0] || (is_one_buffer && dst.pitch != src.pitch) {
             return unsupported("copy with such pitches");
         }
@@ -255,10 +255,10 @@ impl Queue for ClQueue {
     }
 
     unsafe fn fill(&self, dst: Place, size: usize, pattern: &[u8]) -> Result {
-        let is_aligned = |width: usize| matches!(dst, Place::Device { offset, .. } if (offset | size).is_multiple_of(width));
         let (Place::Device { buffer, offset }, 1..=128) = (dst, pattern.len()) else {
             return unsupported("such fill");
         };
+        let is_aligned = |width: usize| (offset | size).is_multiple_of(width);
         if !pattern.len().is_power_of_two() || !is_aligned(pattern.len()) {
             return unsupported("fill with such a pattern");
         }
@@ -387,7 +387,7 @@ impl Fence for ClFence {
     }
 
     fn wait(&self) -> Result {
-        // SAFETY: the event is alive.
+        // SAFETY: the event is alive. The call flushes its queue.
         unsafe { cl!(self.api, clWaitForEvents(1, &self.event.raw())) }
     }
 

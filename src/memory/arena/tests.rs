@@ -43,7 +43,9 @@ impl Arena {
 proptest! {
     #![proptest_config(crate::seeded())]
     #[test]
-    fn ranges_never_overlap_or_lose_a_point(steps in prop::collection::vec((0..5usize, 1..3000usize, 0..4u64), 1..150)) {
+    fn ranges_never_overlap_or_lose_a_point(
+        steps in prop::collection::vec((0..5usize, 1..3000usize, 0..4u64), 1..150),
+    ) {
         let mut arena = Arena::default();
         assert!(arena.add_slab(0, SLAB) && arena.add_slab(SLAB, SLAB));
         // For each unit: None while it is owned, else what its next owner must wait for.
@@ -56,12 +58,14 @@ proptest! {
                 let range = piece.address / ALIGNMENT..(piece.address + size).div_ceil(ALIGNMENT);
                 for unit in &mut units[range.clone()] {
                     let needed = unit.take().expect("handed out twice");
-                    prop_assert!(needed.is_none() || (needed.timeline == piece.pending.timeline && needed.tick <= piece.pending.tick));
+                    let Point { timeline, tick } = piece.pending;
+                    prop_assert!(needed.is_none() || (needed.timeline == timeline && needed.tick <= tick));
                 }
                 live.push((piece.node, range));
             } else if action == 4 {
                 arena.merge_strays(&[point]);
-                units.iter_mut().flatten().filter(|unit| unit.timeline == point.timeline).for_each(|unit| *unit = Point::NONE);
+                let over = units.iter_mut().flatten().filter(|unit| unit.timeline == point.timeline);
+                over.for_each(|unit| *unit = Point::NONE);
             } else if !live.is_empty() {
                 let (node, range) = live.swap_remove(size % live.len());
                 arena.free(node, point);
