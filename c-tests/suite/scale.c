@@ -18,6 +18,10 @@ static void check_across(co_mem mem, size_t boundary) {
   OK(co_sync_out_strided(mem, rows, &far_rows));
   CHECK_FILLED(rows, 0x5a, 8);
   CHECK_BYTES(rows + 8, noise(SIZE, boundary) + AROUND, 8);
+  co_region far_box = {.extent = {4, 2, 2}, .src_offset = boundary + 61, .src_pitch = {64, 256}};
+  OK(co_sync_out_strided(mem, rows, &far_box));
+  for (size_t row = 0; row < 4; row++)
+    CHECK_BYTES(rows + 4 * row, noise(SIZE, boundary) + AROUND + 61 + row % 2 * 64 + row / 2 * 256, 4);
 }
 
 TEST(large_buffers_cross_2_and_4_gib) {

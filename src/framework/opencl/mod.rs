@@ -6,6 +6,7 @@ mod flush;
 mod import;
 mod program;
 mod queue;
+mod rectangle;
 mod side_effects;
 
 use super::catalog::Driver;

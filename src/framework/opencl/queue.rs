@@ -1,6 +1,6 @@
 //! OpenCL command queues and events.
 
-use super::api::{Api, Object, check, cl, cl_info, in_turn};
+use super::api::{Api, Object, check, cl, cl_info};
 use super::context::Shared;
 use super::flush::Flushable;
 use crate::error::Result;
@@ -28,29 +28,6 @@ struct Timing {
 
 /// NVIDIA's fill never ends from 4 GiB on.
 const LONGEST_FILL: usize = 1 << 30;
-
-/// One side of a rectangular copy, as OpenCL wants it.
-struct Rectangle {
-    memory: *mut std::ffi::c_void,
-    origin: [usize; 3],
-    pitch: [usize; 2],
-}
-
-impl Rectangle {
-    fn of(layout: &Layout) -> Self {
-        let row = layout.pitch[0];
-        let pitch = [row, if layout.extent[2] > 1 { layout.pitch[1] } else { 0 }];
-        match layout.place {
-            Place::Host(address) => Self { memory: address as _, origin: [0; 3], pitch },
-            Place::Device { buffer, offset } => Self { memory: buffer as _, origin: [offset, 0, 0], pitch },
-        }
-    }
-
-    fn has_valid_slices(layout: &Layout) -> bool {
-        let [row, slice] = layout.pitch;
-        slice.is_multiple_of(row) && slice / row >= layout.extent[1]
-    }
-}
 
 impl ClQueue {
     pub fn new(shared: Arc<Shared>, queue: Object, pace: Pace) -> Self {
@@ -131,70 +108,6 @@ impl ClQueue {
     }
 
     /// # Safety
-    /// As for `Queue::copy_strided`.
-    unsafe fn enqueue_rectangle(&self, dst: &Layout, src: &Layout) -> Result {
-        let (api, queue, extent) = (self.shared.api, self.handle(), dst.extent.as_ptr());
-        let (to, from) = (Rectangle::of(dst), Rectangle::of(src));
-        let (to_at, from_at) = (to.origin.as_ptr(), from.origin.as_ptr());
-        let ([to_row, to_slice], [from_row, from_slice]) = (to.pitch, from.pitch);
-        // SAFETY: the caller vouches for both boxes.
-        let code = in_turn(|| unsafe {
-            match (dst.place, src.place) {
-                (_, Place::Host(_)) => (api.clEnqueueWriteBufferRect)(
-                    queue,
-                    to.memory,
-                    CL_FALSE,
-                    to_at,
-                    from_at,
-                    extent,
-                    to_row,
-                    to_slice,
-                    from_row,
-                    from_slice,
-                    from.memory,
-                    0,
-                    null(),
-                    null_mut(),
-                ),
-                (Place::Host(_), _) => (api.clEnqueueReadBufferRect)(
-                    queue,
-                    from.memory,
-                    CL_FALSE,
-                    from_at,
-                    to_at,
-                    extent,
-                    from_row,
-                    from_slice,
-                    to_row,
-                    to_slice,
-                    to.memory,
-                    0,
-                    null(),
-                    null_mut(),
-                ),
-                _ => (api.clEnqueueCopyBufferRect)(
-                    queue,
-                    from.memory,
-                    to.memory,
-                    from_at,
-                    to_at,
-                    extent,
-                    from_row,
-                    from_slice,
-                    to_row,
-                    to_slice,
-                    0,
-                    null(),
-                    null_mut(),
-                ),
-            }
-        });
-        // Drivers differ on a box whose last row ends with the buffer while its pitch would not.
-        ensure!(code != CL_INVALID_VALUE, Unsupported, "the driver refused a rectangular copy");
-        check(code, "clEnqueue*BufferRect")
-    }
-
-    /// # Safety
     /// `event` is a new event of `queue`.
     unsafe fn fence(&self, queue: &Arc<Flushable>, event: cl_event) -> ClFence {
         let (api, context) = (self.shared.api, self.shared.context.raw() as usize);
@@ -238,18 +151,8 @@ impl Queue for ClQueue {
     }
 
     unsafe fn copy_strided(&self, dst: &Layout, src: &Layout) -> Result {
-        let is_one_buffer = Rectangle::of(dst).memory == Rectangle::of(src).memory;
-        if dst.pitch[0].min(src.pitch[0]) < dst.extent[0] || (is_one_buffer && dst.pitch != src.pitch) {
-            return unsupported("copy with such pitches");
-        }
-        // SAFETY: the caller's promise is the same, and covers each slice.
-        let result = unsafe {
-            if Rectangle::has_valid_slices(dst) && Rectangle::has_valid_slices(src) {
-                self.enqueue_rectangle(dst, src)
-            } else {
-                dst.slices().zip(src.slices()).try_for_each(|(to, from)| self.enqueue_rectangle(&to, &from))
-            }
-        };
+        // SAFETY: the caller's promise is the same.
+        let result = unsafe { super::rectangle::copy(self.shared.api, self.handle(), dst, src) };
         self.submit();
         result
     }
