@@ -117,7 +117,7 @@ Result measure_idle_cpu(double seconds) {
   const auto rest = [](double duration) {
     std::this_thread::sleep_for(std::chrono::duration<double>(duration));
   };
-  rest(seconds / 10);
+  rest(seconds); // Lets the drivers settle.
   const std::clock_t start = std::clock();
   rest(seconds);
   const double used = double(std::clock() - start) / CLOCKS_PER_SEC;

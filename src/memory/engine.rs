@@ -123,7 +123,7 @@ impl Engine {
     }
 
     /// Notes a mid-sized copy, and tells whether it is the first for a while.
-    pub fn note_copy_after_pause(&self) -> bool {
+    pub fn note_copy_and_check_pause(&self) -> bool {
         let now = Instant::now();
         self.last_mid_sized_copy.lock().replace(now).is_none_or(|last| now - last > PAUSE)
     }

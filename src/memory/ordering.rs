@@ -7,7 +7,7 @@
 use super::Allocation;
 use super::allocation::State;
 use crate::error::Result;
-use crate::framework::{Place, insist};
+use crate::framework::{Framework, Place, insist};
 use crate::registry::Handle;
 use crate::stream::{Points, Timeline, Visit};
 use crate::sync::SpinGuard;
@@ -73,10 +73,17 @@ fn wait(points: &Points, on: Option<&Timeline>) -> Result {
 
 /// Under the allocation's lock, so that no other use can come before the zeros.
 #[cold]
-fn zero(allocation: &Allocation, state: &mut State, on: Option<&Timeline>) -> Result {
+fn zero(used: &Use, state: &mut State, on: Option<&Timeline>) -> Result {
+    let allocation = used.allocation;
     let engine =
         if allocation.place.host().is_some() { super::Engine::native() } else { allocation.engine() };
-    let on = on.filter(|timeline| timeline.is_on(&engine.context));
+    // Zeros for the rest must not make other streams wait behind this one's backlog.
+    let is_partial = used.range.len() < allocation.size && state.hazards.is_empty();
+    let can_fill = |timeline: &&Timeline| match allocation.place {
+        Place::Host(_) => timeline.context().device().framework == Framework::Native,
+        Place::Device { .. } => timeline.is_on(&engine.context),
+    };
+    let on = on.filter(|timeline| can_fill(timeline) && !is_partial);
     let (all, mut points) =
         (Use { allocation, range: 0..allocation.size, access: Access::Discard }, Points::default());
     state.hazards.conflicts(all.visit(on, false), &mut points);
@@ -109,9 +116,7 @@ impl<'a> Plan<'a> {
             if state.needs_zeroing && used.replaces_all() {
                 replaces_unzeroed = true;
             } else if state.needs_zeroing {
-                // Zeros for the rest must not make other streams wait behind this one's backlog.
-                let is_partial = used.range.len() < used.allocation.size && state.hazards.is_empty();
-                zero(used.allocation, state, on.filter(|_| !is_partial))?;
+                zero(used, state, on)?;
             }
             state.hazards.conflicts(used.visit(on, ends_raw_use), &mut self.points);
         }
@@ -196,10 +201,10 @@ pub fn conflicts(uses: &[Use]) -> Points {
 }
 
 impl Use<'_> {
-    /// Gives the allocation the zeros that it owes: on `on` if that is of its device, else at once.
+    /// Gives the allocation the zeros that it owes: on `on` where that suits, else at once.
     pub fn queue_zeros(&self, on: &Timeline) -> Result {
         let mut state = self.allocation.state.lock();
-        if state.needs_zeroing { zero(self.allocation, &mut state, Some(on)) } else { Ok(()) }
+        if state.needs_zeroing { zero(self, &mut state, Some(on)) } else { Ok(()) }
     }
 
     /// Waits until the host may use these bytes.

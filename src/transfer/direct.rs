@@ -17,7 +17,7 @@ const MOST_ROWS: usize = 64;
 pub fn suits(engine: &Engine, layout: &Layout) -> bool {
     let size = layout.size();
     layout.extent[1] * layout.extent[2] <= MOST_ROWS
-        && (size <= ALWAYS_UP_TO || (size <= AFTER_A_PAUSE_UP_TO && engine.note_copy_after_pause()))
+        && (size <= ALWAYS_UP_TO || (size <= AFTER_A_PAUSE_UP_TO && engine.note_copy_and_check_pause()))
 }
 
 /// Both places are valid for `size` bytes, which is not 0.
