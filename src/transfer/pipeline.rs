@@ -77,29 +77,24 @@ impl Ring<'_> {
         self.address + granule % self.slots.len() * self.granule
     }
 
-    fn is_long_upload_at(&self, granule: usize) -> bool {
-        self.direction == Direction::In
-            && self.size >= LONG_UPLOAD
-            && granule * self.granule + STREAMED_END < self.size
+    fn is_long_upload(&self) -> bool {
+        self.direction == Direction::In && self.size >= LONG_UPLOAD
     }
 
     fn fewest_threads(&self) -> usize {
-        // An upload that fits the ring has no fences to tell that it is behind.
-        let is_unfenced = self.direction == Direction::In && self.slots.len() == self.count;
-        if is_unfenced || self.is_long_upload_at(self.claimed.0.load(Relaxed)) {
-            MORE_THREADS
-        } else {
-            USUAL_THREADS
+        match self.direction {
+            // A thread that left would strand what it has packed in its own cache.
+            _ if self.is_long_upload() => COPY_THREADS,
+            // An upload that fits the ring has no fences to tell that it is behind.
+            Direction::In if self.slots.len() == self.count => MORE_THREADS,
+            _ => USUAL_THREADS,
         }
     }
 
     fn stores(&self, granule: usize) -> Stores {
         let lead = (granule + self.slots.len()).saturating_sub(self.open.0.load(Relaxed)) * self.granule;
-        if self.is_long_upload_at(granule) && lead >= CACHED_LEAD {
-            Stores::Cached
-        } else {
-            Stores::Streaming
-        }
+        let is_midway = self.is_long_upload() && granule * self.granule + STREAMED_END < self.size;
+        if is_midway && lead >= CACHED_LEAD { Stores::Cached } else { Stores::Streaming }
     }
 
     fn is_over(&self) -> bool {
