@@ -22,9 +22,14 @@ fn a_borrowed_object_outlives_racing_frees_of_which_one_succeeds() {
     explore(|| {
         let drops = Arc::new(AtomicU64::new(0));
         let handle = REGISTRY.insert(Watched(drops.clone())).unwrap();
+        // On a thread of its own, so that it holds another shard than the handle's.
+        let seen = drops.clone();
+        let reader = spawn(move || {
+            REGISTRY.with(handle, |_, _| (0..60).for_each(|_| assert_eq!(seen.load(SeqCst), 0)))
+        });
         let frees = [(); 2]
             .map(|()| spawn(move || REGISTRY.remove(handle).map(drop).map_err(|error| error.status())));
-        REGISTRY.with(handle, |_, _| (0..60).for_each(|_| assert_eq!(drops.load(SeqCst), 0)));
+        reader.join().unwrap();
         let results = frees.map(|free| free.join().unwrap());
         assert!(results.contains(&Ok(())) && results.contains(&Err(Status::StaleHandle)));
         assert_eq!(drops.load(SeqCst), 1);
