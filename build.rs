@@ -52,7 +52,8 @@ fn bare_config() -> Config {
     config.export.rename.insert("DLManagedTensorVersioned".into(), DLPACK.into());
     let values = ["status", "framework", "device_type", "access", "dtype", "language"]
         .map(|name| format!("co_{name}_value"));
-    config.export.include = values.into_iter().chain(["co_mem_flag".into(), "co_limit".into()]).collect();
+    config.export.include =
+        values.into_iter().chain(["co_mem_flag", "co_advice", "co_limit"].map(String::from)).collect();
     config
 }
 

@@ -124,6 +124,12 @@ typedef enum co_mem_flag {
   CO_MEM_READ_ONLY = 1024,
 } co_mem_flag;
 
+typedef enum co_advice {
+  // For an import: its producer leaves the bytes alone until the deleter runs. Copies elsewhere are
+  // then kept between loans, and the write-back may wait until the end.
+  CO_ADVICE_EXCLUSIVE = 1,
+} co_advice;
+
 typedef enum co_limit {
   CO_MAX_RANK = 16,
   // In bytes, without the terminator.
@@ -551,6 +557,10 @@ co_status co_tensor_prefetch(struct co_tensor tensor, struct co_backend backend)
 // Starts to take the bytes off `backend`, and returns. Those that have no other copy go to the host.
 // Bytes on loan there are `CO_ERR_BUSY`.
 co_status co_tensor_evict(struct co_tensor tensor, struct co_backend backend);
+
+// Tells the library more about the tensor's bytes, with the bits of `co_advice`. Advice lasts for
+// as long as the bytes do, and does nothing where it does not apply.
+co_status co_tensor_advise(struct co_tensor tensor, uint32_t advice);
 
 // Exports a loan on `backend`, which its deleter ends. `stream` is the consumer's, as in
 // `co_mem_as_cuda`. `CO_READ` sets the read-only flag.

@@ -75,6 +75,10 @@ typedef enum co_mem_flag {
   CO_MEM_READ_ONLY = 1024,
 } co_mem_flag;
 
+typedef enum co_advice {
+  CO_ADVICE_EXCLUSIVE = 1,
+} co_advice;
+
 typedef enum co_limit {
   CO_MAX_RANK = 16,
   CO_MAX_LABEL = 255,
@@ -357,6 +361,8 @@ co_status co_tensor_acquire(struct co_tensor tensor,
 co_status co_tensor_prefetch(struct co_tensor tensor, struct co_backend backend);
 
 co_status co_tensor_evict(struct co_tensor tensor, struct co_backend backend);
+
+co_status co_tensor_advise(struct co_tensor tensor, uint32_t advice);
 
 co_status co_tensor_to_dlpack(struct co_tensor tensor,
                               struct co_backend backend,

@@ -12,7 +12,7 @@ mod sync;
 
 mod shard;
 
-mod process;
+mod sys;
 
 mod registry;
 

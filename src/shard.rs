@@ -8,7 +8,7 @@
 //! never calls a driver, blocks, or drops an object that might take a shard.
 #![allow(unsafe_code)]
 
-use crate::sync::RawSpinLock;
+use crate::sync::{RawSpinLock, rank};
 use std::cell::{Cell, UnsafeCell};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -33,7 +33,9 @@ impl Shard {
 
     #[inline(always)]
     pub fn lock(index: usize) -> Self {
+        rank::check_order(rank::SHARD);
         LOCKS[index % SHARDS].0.lock();
+        rank::note_locked(rank::SHARD);
         Self(index)
     }
 
@@ -51,6 +53,7 @@ impl Shard {
 impl Drop for Shard {
     #[inline(always)]
     fn drop(&mut self) {
+        rank::note_unlocked(rank::SHARD);
         LOCKS[self.index()].0.unlock();
     }
 }
@@ -74,6 +77,7 @@ pub fn my_index() -> usize {
 
 /// Returns once every thread that holds a shard now has let go of it.
 pub fn wait_for_holders() {
+    rank::assert_may_block();
     LOCKS.iter().for_each(|lock| lock.0.wait_until_free());
 }
 

@@ -5,7 +5,13 @@
 //! child may not use. Everything else takes these locks, whose state is the lock word alone.
 #![allow(unsafe_code)]
 
+pub mod rank;
+
+pub use rank::assert_may_block;
+
+use rank::Rank;
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -20,20 +26,45 @@ pub use {self::SleepingMutex as Mutex, std::sync::atomic::AtomicU64};
 
 /// A mutex without poisoning: a panic is reported by the call that had it.
 #[derive(Default)]
-pub struct SleepingMutex<T>(std::sync::Mutex<T>);
+pub struct SleepingMutex<T, const RANK: Rank = { rank::SLEEPING_LEAF }>(std::sync::Mutex<T>);
 
-impl<T> SleepingMutex<T> {
+impl<T, const RANK: Rank> SleepingMutex<T, RANK> {
     pub const fn new(value: T) -> Self {
         Self(std::sync::Mutex::new(value))
     }
 
     #[inline]
-    pub fn lock(&self) -> std::sync::MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    #[track_caller]
+    pub fn lock(&self) -> MutexGuard<'_, T, RANK> {
+        rank::check_order(RANK);
+        let guard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        rank::note_locked(RANK);
+        MutexGuard(guard)
     }
 
     pub fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct MutexGuard<'a, T, const RANK: Rank>(std::sync::MutexGuard<'a, T>);
+
+impl<T, const RANK: Rank> Deref for MutexGuard<'_, T, RANK> {
+    type Target = T;
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T, const RANK: Rank> DerefMut for MutexGuard<'_, T, RANK> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+impl<T, const RANK: Rank> Drop for MutexGuard<'_, T, RANK> {
+    fn drop(&mut self) {
+        rank::note_unlocked(RANK);
     }
 }
 
@@ -54,13 +85,14 @@ impl Backoff {
     }
 }
 
-/// Polls for at most `patience`, for waits that usually end sooner than a sleeping thread wakes.
-pub fn poll(patience: Duration, mut ready: impl FnMut() -> bool) -> bool {
+/// Polls for at most `spin_time`, for waits that usually end sooner than a sleeping thread wakes.
+pub fn poll(spin_time: Duration, mut ready: impl FnMut() -> bool) -> bool {
+    assert_may_block();
     if ready() {
         return true;
     }
     let (start, mut backoff) = (Instant::now(), Backoff::default());
-    while start.elapsed() < patience {
+    while start.elapsed() < spin_time {
         backoff.pause();
         if ready() {
             return true;
@@ -113,40 +145,37 @@ impl RawSpinLock {
     }
 }
 
-/// For state that is nearly always held for nanoseconds.
+/// For plain data that is nearly always held for nanoseconds.
 #[derive(Default)]
-pub struct SpinLock<T> {
+pub struct SpinLock<T, const RANK: Rank = { rank::LEAF }> {
     lock: RawSpinLock,
     value: UnsafeCell<T>,
 }
 
 // SAFETY: the lock gives one thread at a time access to the value.
-unsafe impl<T: Send> Sync for SpinLock<T> {}
+unsafe impl<T: Send, const RANK: Rank> Sync for SpinLock<T, RANK> {}
 
-impl<T> SpinLock<T> {
+impl<T, const RANK: Rank> SpinLock<T, RANK> {
     pub const fn new(value: T) -> Self {
         Self { lock: RawSpinLock::new(), value: UnsafeCell::new(value) }
     }
 
-    #[inline(always)]
-    pub fn lock(&self) -> SpinGuard<'_, T> {
+    #[inline]
+    #[track_caller]
+    pub fn lock(&self) -> SpinGuard<'_, T, RANK> {
+        rank::check_order(RANK);
         self.lock.lock();
-        // SAFETY: just locked.
-        unsafe { self.guard() }
+        rank::note_locked(RANK);
+        SpinGuard(self, PhantomData)
     }
 
-    #[inline(always)]
-    pub fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
-        // SAFETY: just locked.
-        self.lock.try_lock().then(|| unsafe { self.guard() })
-    }
-
-    /// # Safety
-    /// This thread has taken the lock, and hands it to the guard.
-    #[inline(always)]
-    unsafe fn guard(&self) -> SpinGuard<'_, T> {
-        // SAFETY: the lock is held until the guard, and with it this reference, is gone.
-        SpinGuard { lock: &self.lock, value: unsafe { &mut *self.value.get() } }
+    /// It never waits, so it may be called out of order.
+    #[inline]
+    pub fn try_lock(&self) -> Option<SpinGuard<'_, T, RANK>> {
+        self.lock.try_lock().then(|| {
+            rank::note_locked(RANK);
+            SpinGuard(self, PhantomData)
+        })
     }
 
     pub fn get_mut(&mut self) -> &mut T {
@@ -154,64 +183,65 @@ impl<T> SpinLock<T> {
     }
 }
 
-pub struct SpinGuard<'a, T> {
-    lock: &'a RawSpinLock,
-    value: &'a mut T,
-}
+/// The marker makes it `Sync` only if the value is.
+pub struct SpinGuard<'a, T, const RANK: Rank>(&'a SpinLock<T, RANK>, PhantomData<&'a mut T>);
 
-impl<T> Deref for SpinGuard<'_, T> {
+impl<T, const RANK: Rank> Deref for SpinGuard<'_, T, RANK> {
     type Target = T;
     fn deref(&self) -> &T {
-        self.value
+        // SAFETY: the guard holds the lock, and the reference does not outlive it.
+        unsafe { &*self.0.value.get() }
     }
 }
 
-impl<T> DerefMut for SpinGuard<'_, T> {
+impl<T, const RANK: Rank> DerefMut for SpinGuard<'_, T, RANK> {
     fn deref_mut(&mut self) -> &mut T {
-        self.value
+        // SAFETY: as for `deref`, and the guard is borrowed exclusively.
+        unsafe { &mut *self.0.value.get() }
     }
 }
 
-impl<T> Drop for SpinGuard<'_, T> {
-    #[inline(always)]
+impl<T, const RANK: Rank> Drop for SpinGuard<'_, T, RANK> {
+    #[inline]
     fn drop(&mut self) {
-        self.lock.unlock();
+        rank::note_unlocked(RANK);
+        self.0.lock.unlock();
     }
 }
 
-/// Lets threads sleep until another announces a change. Ringing is one load while nobody sleeps.
+/// Lets threads sleep until another announces a change. That is one load while nobody sleeps.
 #[derive(Default)]
-pub struct Bell {
+pub struct Notifier {
     sleepers: std::sync::atomic::AtomicUsize,
-    lock: SleepingMutex<()>,
+    lock: std::sync::Mutex<()>,
     condvar: std::sync::Condvar,
 }
 
-impl Bell {
-    /// Polls for `patience`, then sleeps. What `ready` reads must be written and read as `SeqCst`.
-    pub fn wait_until(&self, patience: Duration, ready: impl Fn() -> bool) {
-        while !poll(patience, &ready) {
+impl Notifier {
+    /// Polls for `spin_time`, then sleeps. What `ready` reads must be written and read as `SeqCst`.
+    pub fn wait_until(&self, spin_time: Duration, ready: impl Fn() -> bool) {
+        while !poll(spin_time, &ready) {
             let guard = self.lock.lock();
             self.sleepers.fetch_add(1, SeqCst);
-            if !ready() {
+            if let (Ok(guard), false) = (guard, ready()) {
                 drop(self.condvar.wait(guard));
             }
             self.sleepers.fetch_sub(1, SeqCst);
         }
     }
 
-    pub fn ring_one(&self) {
-        self.ring(std::sync::Condvar::notify_one);
+    pub fn notify_one(&self) {
+        self.notify(std::sync::Condvar::notify_one);
     }
 
-    pub fn ring_all(&self) {
-        self.ring(std::sync::Condvar::notify_all);
+    pub fn notify_all(&self) {
+        self.notify(std::sync::Condvar::notify_all);
     }
 
-    fn ring(&self, notify: fn(&std::sync::Condvar)) {
+    fn notify(&self, wake: fn(&std::sync::Condvar)) {
         if self.sleepers.load(SeqCst) != 0 {
             drop(self.lock.lock());
-            notify(&self.condvar);
+            wake(&self.condvar);
         }
     }
 }

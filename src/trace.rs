@@ -1,7 +1,7 @@
 //! `COASTER_TRACE=file`: a timeline in the Chrome trace format, which Perfetto opens.
 
-use crate::process;
 use crate::sync::SleepingMutex;
+use crate::sys::process;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};

@@ -7,8 +7,8 @@
 //! few cores, whose caches turn over, while the other workers sleep on.
 #![allow(unsafe_code)]
 
-use crate::process::{self, PerProcess};
 use crate::sync::{Backoff, SpinLock, poll};
+use crate::sys::process::{self, PerProcess};
 use once_cell::race::{OnceBox, OnceNonZeroUsize};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
@@ -41,8 +41,8 @@ struct Worker {
 }
 
 struct Posting {
-    /// Its lifetime is a fiction: the crew withdraws the posting and awaits its helpers on drop.
-    crew: &'static Crew<'static>,
+    /// Its lifetime is a fiction: the group withdraws the posting and awaits its helpers on drop.
+    group: &'static HelperGroup<'static>,
     places: usize,
 }
 
@@ -89,15 +89,15 @@ impl Team {
         }
     }
 
-    fn take_place(&self) -> Option<&'static Crew<'static>> {
+    fn take_place(&self) -> Option<&'static HelperGroup<'static>> {
         let mut board = self.board.lock();
         let open = board.iter_mut().filter(|posting| posting.places > 0);
-        let posting = open.min_by_key(|posting| posting.crew.helpers.load(Relaxed))?;
+        let posting = open.min_by_key(|posting| posting.group.helpers.load(Relaxed))?;
         posting.places -= 1;
-        posting.crew.helpers.fetch_add(1, Relaxed);
+        posting.group.helpers.fetch_add(1, Relaxed);
         self.open_places.fetch_sub(1, SeqCst);
         self.working.fetch_add(1, Relaxed);
-        Some(posting.crew)
+        Some(posting.group)
     }
 
     fn serve(&'static self, me: &Worker) {
@@ -106,28 +106,28 @@ impl Team {
             me.state.store(WATCHING, SeqCst);
             self.wait_until_wanted(me);
             me.state.store(WORKING, SeqCst);
-            let Some(crew) = self.take_place() else { continue };
+            let Some(group) = self.take_place() else { continue };
             self.rouse(2);
-            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(crew.task)).is_err() {
-                crew.panicked.store(true, Relaxed);
+            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(group.task)).is_err() {
+                group.panicked.store(true, Relaxed);
             }
-            // Before the crew learns of it, so that its next job finds this worker idle.
+            // Before the group learns of it, so that its next job finds this worker idle.
             me.state.store(WATCHING, SeqCst);
             self.working.fetch_sub(1, Relaxed);
-            crew.helpers.fetch_sub(1, Release);
+            group.helpers.fetch_sub(1, Release);
         }
     }
 }
 
 /// The helpers of one job.
-pub struct Crew<'a> {
+pub struct HelperGroup<'a> {
     task: &'a (dyn Fn() + Sync),
     helpers: AtomicUsize,
     posted: AtomicBool,
     panicked: AtomicBool,
 }
 
-impl Crew<'_> {
+impl HelperGroup<'_> {
     /// Asks for helpers until `wanted` are at work. Each runs the task once.
     pub fn invite(&self, wanted: usize) {
         self.check();
@@ -144,8 +144,8 @@ impl Crew<'_> {
         if places == 0 {
             return;
         }
-        // SAFETY: `with_crew` keeps the crew in place, and dismisses it before the task's borrow ends.
-        board.push(Posting { crew: unsafe { &*std::ptr::from_ref(self).cast() }, places });
+        // SAFETY: `with_helpers` keeps the group in place, and dismisses it before the task's borrow ends.
+        board.push(Posting { group: unsafe { &*std::ptr::from_ref(self).cast() }, places });
         team.open_places.fetch_add(places, SeqCst);
         drop(board);
         team.rouse(1);
@@ -161,13 +161,13 @@ impl Crew<'_> {
     }
 
     fn withdraw(&self, team: &Team, board: &mut Vec<Posting>) {
-        if let Some(index) = board.iter().position(|posting| std::ptr::addr_eq(posting.crew, self)) {
+        if let Some(index) = board.iter().position(|posting| std::ptr::addr_eq(posting.group, self)) {
             team.open_places.fetch_sub(board.swap_remove(index).places, SeqCst);
         }
     }
 }
 
-struct Dismissal<'a>(&'a Crew<'a>);
+struct Dismissal<'a>(&'a HelperGroup<'a>);
 
 impl Drop for Dismissal<'_> {
     fn drop(&mut self) {
@@ -184,12 +184,12 @@ impl Drop for Dismissal<'_> {
 }
 
 /// Runs `lead`, which may invite helpers to run `task`, and returns when all have left.
-pub fn with_crew<R>(task: &(dyn Fn() + Sync), lead: impl FnOnce(&Crew) -> R) -> R {
-    let crew = Crew { task, helpers: 0.into(), posted: false.into(), panicked: false.into() };
-    let dismissal = Dismissal(&crew);
-    let result = lead(&crew);
+pub fn with_helpers<R>(task: &(dyn Fn() + Sync), lead: impl FnOnce(&HelperGroup) -> R) -> R {
+    let group = HelperGroup { task, helpers: 0.into(), posted: false.into(), panicked: false.into() };
+    let dismissal = Dismissal(&group);
+    let result = lead(&group);
     drop(dismissal);
-    crew.check();
+    group.check();
     result
 }
 
@@ -201,10 +201,10 @@ pub fn for_each(count: usize, threads: usize, work: impl Fn(usize) + Sync) {
             .take_while(|index| *index < count)
             .for_each(&work);
     };
-    with_crew(&task, |crew| {
-        crew.invite(threads.min(count).saturating_sub(1));
+    with_helpers(&task, |group| {
+        group.invite(threads.min(count).saturating_sub(1));
         task();
-        crew.invite(0);
+        group.invite(0);
     });
 }
 

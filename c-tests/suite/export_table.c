@@ -126,6 +126,7 @@ const export_row *new_export_table(const target *t, handle_set live) {
       ROW(co_tensor_acquire, ON_ALL, ID(TENSOR), ID(BACKEND), ONE_OF(CO_READ), NEW(mem)),
       ROW(co_tensor_prefetch, ON_ALL, ID(TENSOR), ID(BACKEND)),
       ROW(co_tensor_evict, ON_ALL, ID(TENSOR), ID(BACKEND)),
+      ROW(co_tensor_advise, ON_ALL, ID(TENSOR), ONE_OF(CO_ADVICE_EXCLUSIVE)),
       ROW(co_tensor_to_dlpack, ON_ALL, ID(TENSOR), ID(BACKEND), ONE_OF(CO_READ), ANY_STREAM, NEW(export)),
       ROW(co_tensor_from_dlpack, ON_ALL, IN(managed), ID(BACKEND), ANY_STREAM, NEW(tensor)),
       ROW(co_program_new, ON_DRIVERS, ID(BACKEND), ONE_OF(language_of(t)), IN(source_of(t)),

@@ -12,52 +12,52 @@ pub use selection::{Selection, list_devices};
 use crate::error::Result;
 use crate::framework::{Device, Framework};
 use crate::memory::Engine;
-use crate::tensor::Site;
+use crate::tensor::MemoryNode;
 use crate::trace;
 use once_cell::sync::OnceCell;
 use std::sync::Arc;
 
 /// A backend's place on one device, which starts on first use.
-struct Seat {
-    site: OnceCell<Arc<Site>>,
+struct BackendDevice {
+    node: OnceCell<Arc<MemoryNode>>,
     device: &'static Device,
     limit: Option<usize>,
     /// The caller's context, which outlives every handle that is made from it.
     borrowed: Option<usize>,
 }
 
-impl Seat {
-    fn site(&self) -> Result<&Arc<Site>> {
-        self.site.get_or_try_init(|| {
+impl BackendDevice {
+    fn node(&self) -> Result<&Arc<MemoryNode>> {
+        self.node.get_or_try_init(|| {
             let context = self.borrowed.map_or_else(|| self.device.start(), Ok)?;
             // SAFETY: the device's own context stays for good, and the caller vouched for a borrowed one.
-            Ok(Site::new(unsafe { Engine::open(self.device, context) }?, self.limit))
+            Ok(MemoryNode::new(unsafe { Engine::open(self.device, context) }?, self.limit))
         })
     }
 }
 
-impl Drop for Seat {
+impl Drop for BackendDevice {
     fn drop(&mut self) {
-        self.site.get().inspect(|site| site.close(self.borrowed.is_some()));
+        self.node.get().inspect(|node| node.close(self.borrowed.is_some()));
     }
 }
 
 pub struct Backend {
     /// Work goes here.
-    first: Arc<Seat>,
-    others: Vec<Arc<Seat>>,
+    first: Arc<BackendDevice>,
+    others: Vec<Arc<BackendDevice>>,
 }
 
 impl Backend {
     fn on(devices: Vec<&'static Device>, limit: Option<usize>, borrowed: Option<usize>) -> Result<Self> {
         trace::start()?;
-        let mut seats = devices
+        let mut members = devices
             .into_iter()
-            .map(|device| Arc::new(Seat { site: OnceCell::new(), device, limit, borrowed }));
-        let first = seats
+            .map(|device| Arc::new(BackendDevice { node: OnceCell::new(), device, limit, borrowed }));
+        let first = members
             .next()
             .ok_or_else(|| error!(Unavailable, "the context has no device that the driver lists"))?;
-        Ok(Self { first, others: seats.collect() })
+        Ok(Self { first, others: members.collect() })
     }
 
     pub fn new(selection: &Selection, limit: Option<usize>) -> Result<Self> {
@@ -71,7 +71,7 @@ impl Backend {
         Self::on(unsafe { framework.devices_of(context) }?, None, Some(context))
     }
 
-    fn seats(&self) -> impl Iterator<Item = &Arc<Seat>> {
+    fn members(&self) -> impl Iterator<Item = &Arc<BackendDevice>> {
         std::iter::once(&self.first).chain(&self.others)
     }
 
@@ -80,30 +80,30 @@ impl Backend {
     }
 
     pub fn devices(&self) -> impl Iterator<Item = &'static Device> {
-        self.seats().map(|seat| seat.device)
+        self.members().map(|member| member.device)
     }
 
     pub fn select(&self, index: usize) -> Result<Self> {
-        let seat = self.seats().nth(index).cloned();
-        let first = seat.ok_or_else(|| {
-            error!(OutOfRange, "index {index} is past the backend's {} devices", self.seats().count())
+        let member = self.members().nth(index).cloned();
+        let first = member.ok_or_else(|| {
+            error!(OutOfRange, "index {index} is past the backend's {} devices", self.members().count())
         })?;
         Ok(Self { first, others: Vec::new() })
     }
 
     /// Starts the first device if need be.
     #[inline]
-    pub fn site(&self) -> Result<&Arc<Site>> {
-        self.first.site()
+    pub fn node(&self) -> Result<&Arc<MemoryNode>> {
+        self.first.node()
     }
 
     #[inline(always)]
-    pub fn started_site(&self) -> Option<&Arc<Site>> {
-        self.first.site.get()
+    pub fn started_node(&self) -> Option<&Arc<MemoryNode>> {
+        self.first.node.get()
     }
 
     /// Runs `work` on every device that has started, and reports the first failure.
-    pub fn for_each_site(&self, work: impl Fn(&Arc<Site>) -> Result) -> Result {
-        self.seats().filter_map(|seat| seat.site.get()).map(work).fold(Ok(()), Result::and)
+    pub fn for_each_node(&self, work: impl Fn(&Arc<MemoryNode>) -> Result) -> Result {
+        self.members().filter_map(|member| member.node.get()).map(work).fold(Ok(()), Result::and)
     }
 }

@@ -28,15 +28,15 @@ impl Listed {
 impl Backend {
     /// Of the first device, with the bytes that eviction has written back from it.
     pub fn stats(&self) -> (Stats, u64) {
-        self.started_site()
-            .map(|site| (site.pool.stats(), site.evicted_bytes.load(Relaxed)))
+        self.started_node()
+            .map(|node| (node.pool.stats(), node.evicted_bytes.load(Relaxed)))
             .unwrap_or_default()
     }
 }
 
 /// `memory` is what handles hold on the backend; its tensors are found here.
 pub fn report(backend: &Backend, memory: Vec<Listed>) -> String {
-    let rooms = backend.started_site().map(|site| site.describe_rooms()).unwrap_or_default();
+    let rooms = backend.started_node().map(|node| node.describe_rooms()).unwrap_or_default();
     let rooms = rooms.into_iter().map(|(size, label, is_home)| Listed {
         size,
         kind: if is_home { "adopted" } else { "tensor" },

@@ -2,7 +2,7 @@
 
 use crate::error::{Result, Status};
 use crate::framework::{Device, DeviceType, Framework};
-use crate::process;
+use crate::sys::process;
 
 /// The devices of one framework, or of all that are available.
 pub fn list_devices(framework: Option<Framework>) -> Result<Vec<&'static Device>> {

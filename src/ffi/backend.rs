@@ -8,7 +8,7 @@ use crate::backend::{Backend, Listed, Mem, Selection, report};
 use crate::error::Result;
 use crate::memory::Pool;
 use crate::sync::Backoff;
-use crate::tensor::{Backing, Operand, Site};
+use crate::tensor::{Backing, MemoryNode, Operand};
 use std::collections::HashSet;
 use std::ffi::c_char;
 use std::sync::Arc;
@@ -121,13 +121,13 @@ pub unsafe extern "C" fn co_backend_select(
 /// Waits for the backend's streams, prefetches and evictions, on all of its devices.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_backend_synchronize(backend: co_backend) -> co_status {
-    guard(|| backend.get()?.for_each_site(Site::synchronize))
+    guard(|| backend.get()?.for_each_node(MemoryNode::synchronize))
 }
 
 /// Returns idle memory to the driver, after waiting for work that still uses freed memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_backend_trim(backend: co_backend) -> co_status {
-    guard(|| backend.get()?.for_each_site(Site::trim))
+    guard(|| backend.get()?.for_each_node(MemoryNode::trim))
 }
 
 /// The statistics, exact at one moment.
@@ -192,7 +192,7 @@ pub unsafe extern "C" fn co_backend_report(
             "out is null, with a capacity of {capacity}"
         );
         let text =
-            report(&backend, backend.started_site().map(|site| memory_of(&site.pool)).unwrap_or_default());
+            report(&backend, backend.started_node().map(|node| memory_of(&node.pool)).unwrap_or_default());
         if let Some(room) = capacity.checked_sub(1) {
             let size = room.min(text.len());
             // SAFETY: the caller vouches for `capacity` bytes.

@@ -116,6 +116,13 @@ pub enum co_dtype_value {
 }
 
 #[repr(C)]
+pub enum co_advice {
+    /// For an import: its producer leaves the bytes alone until the deleter runs. Copies elsewhere are
+    /// then kept between loans, and the write-back may wait until the end.
+    CO_ADVICE_EXCLUSIVE = 1,
+}
+
+#[repr(C)]
 #[allow(dead_code, reason = "checked below, and otherwise for C alone")]
 pub enum co_limit {
     CO_MAX_RANK = 16,

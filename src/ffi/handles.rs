@@ -5,7 +5,7 @@ use crate::error::{Result, Status};
 use crate::kernel::{Kernel, Program};
 use crate::registry::{Handle, Kind, Registry, SharedRegistry};
 use crate::stream::{Event, Stream};
-use crate::tensor::{Held, Operand, Site, Tensor};
+use crate::tensor::{Held, MemoryNode, Operand, Tensor};
 use std::sync::Arc;
 
 /// A device. It keeps one handle for the life of the process.
@@ -64,15 +64,15 @@ pub struct co_kernel {
     pub id: u64,
 }
 
-/// A stream, and the backend's site that it keeps alive.
-pub(super) struct SiteStream {
+/// A stream, and the backend's node that it keeps alive.
+pub(super) struct NodeStream {
     pub stream: Stream,
-    pub _site: Arc<Site>,
+    pub _node: Arc<MemoryNode>,
 }
 
 pub(super) static BACKENDS: SharedRegistry<Backend, { Kind::Backend as u8 }> = SharedRegistry::new();
 pub(super) static MEMS: Registry<Mem, { Kind::Mem as u8 }> = Registry::new();
-pub(super) static STREAMS: SharedRegistry<SiteStream, { Kind::Stream as u8 }> = SharedRegistry::new();
+pub(super) static STREAMS: SharedRegistry<NodeStream, { Kind::Stream as u8 }> = SharedRegistry::new();
 pub(super) static EVENTS: SharedRegistry<Event, { Kind::Event as u8 }> = SharedRegistry::new();
 pub(super) static TENSORS: SharedRegistry<Tensor, { Kind::Tensor as u8 }> = SharedRegistry::new();
 pub(super) static PROGRAMS: SharedRegistry<Program, { Kind::Program as u8 }> = SharedRegistry::new();
@@ -84,9 +84,9 @@ impl co_backend {
     }
 
     #[inline]
-    pub(super) fn site(self) -> Result<Arc<Site>> {
-        let started = BACKENDS.with(Handle(self.id), |backend, _| backend.started_site().cloned()).flatten();
-        started.map_or_else(|| self.get()?.site().cloned(), Ok)
+    pub(super) fn node(self) -> Result<Arc<MemoryNode>> {
+        let started = BACKENDS.with(Handle(self.id), |backend, _| backend.started_node().cloned()).flatten();
+        started.map_or_else(|| self.get()?.node().cloned(), Ok)
     }
 }
 
@@ -108,7 +108,7 @@ impl co_mem {
 }
 
 /// A stream, or none for `CO_BLOCKING`.
-pub(super) struct StreamArgument(Option<Arc<SiteStream>>);
+pub(super) struct StreamArgument(Option<Arc<NodeStream>>);
 
 impl StreamArgument {
     #[inline]

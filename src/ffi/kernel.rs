@@ -87,10 +87,10 @@ pub unsafe extern "C" fn co_program_new(
     out: *mut co_program,
 ) -> co_status {
     guard(|| {
-        let (site, language, out) = (backend.site()?, LANGUAGES.decode(language)?, Out::new(out, "out")?);
+        let (node, language, out) = (backend.node()?, LANGUAGES.decode(language)?, Out::new(out, "out")?);
         let (code, options) =
             (list(code.cast(), size, "code")?, utf8(options, "options")?.unwrap_or_default());
-        out.set(co_program { id: PROGRAMS.insert(Program::build(site, language, code, options)?)?.0 })
+        out.set(co_program { id: PROGRAMS.insert(Program::build(node, language, code, options)?)?.0 })
     })
 }
 
@@ -122,9 +122,9 @@ pub unsafe extern "C" fn co_kernel_from_function(
     out: *mut co_kernel,
 ) -> co_status {
     guard(|| {
-        let (site, out) = (backend.site()?, Out::new(out, "out")?);
+        let (node, out) = (backend.node()?, Out::new(out, "out")?);
         let function = function.ok_or_else(|| error!(InvalidArgument, "function is null"))?;
-        out.set(co_kernel::register(Kernel::from_function(site, function)?)?)
+        out.set(co_kernel::register(Kernel::from_function(node, function)?)?)
     })
 }
 

@@ -4,7 +4,8 @@ use super::handles::*;
 use crate::backend::Mem;
 use crate::error::catch_panic;
 use crate::registry::{Handle, kind_name};
-use crate::{process, trace};
+use crate::sys::process;
+use crate::trace;
 use std::io::Write;
 
 pub extern "C" fn on_exit() {

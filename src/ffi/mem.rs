@@ -31,7 +31,7 @@ pub(super) fn space_of(flags: u32) -> Space {
 
 #[inline(never)]
 fn allocate_anyhow(backend: co_backend, request: Request) -> Result<Handle> {
-    MEMS.insert(Mem::Bare(backend.site()?.allocate(request)?))
+    MEMS.insert(Mem::Bare(backend.node()?.allocate(request)?))
 }
 
 /// Allocates memory that reads as zeros. If the backend is full, tensors are evicted to make room.
@@ -58,8 +58,8 @@ fn allocate(backend: co_backend, size: usize, flags: u32, out: *mut co_mem) -> c
         check_flags(flags, PINNED | UNINITIALIZED)?;
         let request = Request { size, space: space_of(flags), is_zeroed: flags & UNINITIALIZED == 0 };
         let at_once = BACKENDS.with(Handle(backend.id), |backend, shard| {
-            let (site, mut vacancy) = (backend.started_site()?, MEMS.vacancy(shard).ok()?);
-            let block = site.pool.allocate_in(vacancy.shard(), request)?;
+            let (node, mut vacancy) = (backend.started_node()?, MEMS.vacancy(shard).ok()?);
+            let block = node.pool.allocate_in(vacancy.shard(), request)?;
             Some(vacancy.fill(Mem::Bare(block)))
         });
         out.set(co_mem { id: at_once.flatten().map_or_else(|| allocate_anyhow(backend, request), Ok)?.0 })

@@ -9,10 +9,10 @@ use crate::backend::Backend;
 use crate::error::Result;
 use crate::framework::{Framework, Place};
 use crate::memory::{Access, Allocation, Use};
-use crate::process::Entrusted;
 use crate::registry::Handle;
 use crate::stream::Stream;
-use crate::tensor::{Backing, Operand, Site};
+use crate::sys::process::Entrusted;
+use crate::tensor::{Backing, MemoryNode, Operand};
 use crate::transfer::check_stream;
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -173,10 +173,10 @@ pub unsafe extern "C" fn co_mem_into_raw(mem: co_mem, out: *mut co_raw) -> co_st
     })
 }
 
-fn locate(raw: &co_raw, site: &Site) -> Result<Place> {
+fn locate(raw: &co_raw, node: &MemoryNode) -> Result<Place> {
     check_reserved(&raw.reserved, "raw")?;
     check_flags(raw.flags, PINNED | READ_ONLY)?;
-    let (device, data) = (site.engine().device, bytes_at(raw.data, raw.size, "raw.data")?);
+    let (device, data) = (node.engine().device, bytes_at(raw.data, raw.size, "raw.data")?);
     let framework = FRAMEWORKS.decode(raw.framework)?.unwrap_or(device.framework);
     if framework == Framework::Native || raw.flags & PINNED != 0 {
         return Ok(Place::Host(data));
@@ -189,7 +189,7 @@ fn locate(raw: &co_raw, site: &Site) -> Result<Place> {
     );
     if raw.size > 0 {
         // SAFETY: the caller vouches for its pointer or `cl_mem`.
-        unsafe { site.engine().context.check_buffer(data, raw.size) }?;
+        unsafe { node.engine().context.check_buffer(data, raw.size) }?;
     }
     Ok(Place::device(data))
 }
@@ -205,17 +205,17 @@ pub unsafe extern "C" fn co_mem_from_raw(
     out: *mut co_mem,
 ) -> co_status {
     guard(|| {
-        let (site, raw, stream, out) =
-            (backend.site()?, reference(raw, "raw")?, stream.or_blocking()?, Out::new(out, "out")?);
-        let place = locate(raw, &site)?;
-        site.check_stream(stream.get())?;
-        let allocation = Allocation::adopt(site.pool.share(), place, raw.size, space_of(raw.flags));
+        let (node, raw, stream, out) =
+            (backend.node()?, reference(raw, "raw")?, stream.or_blocking()?, Out::new(out, "out")?);
+        let place = locate(raw, &node)?;
+        node.check_stream(stream.get())?;
+        let allocation = Allocation::adopt(node.pool.share(), place, raw.size, space_of(raw.flags));
         let operand =
             Operand { is_in_raw_use: true, ..Operand::of_allocation(allocation, raw.flags & READ_ONLY != 0) };
         let (view, on) = (operand.clone().hold(false), stream.get().map(Stream::timeline));
         // Ordinary host memory is no business of the device's default stream.
         let is_unqueued = on.is_none() && place.host().is_some() && raw.flags & PINNED == 0;
-        let on = if on.is_some() || is_unqueued { on } else { site.engine().default_timeline()? };
+        let on = if on.is_some() || is_unqueued { on } else { node.engine().default_timeline()? };
         let mem = co_mem::register(operand)?;
         if on.is_some() {
             Use { allocation: &view.allocation, range: 0..raw.size, access: Access::ReadWrite }
@@ -245,10 +245,10 @@ pub unsafe extern "C" fn co_stream_from_raw(
     out: *mut co_stream,
 ) -> co_status {
     guard(|| {
-        let (site, out) = (backend.site()?, Out::new(out, "out")?);
+        let (node, out) = (backend.node()?, Out::new(out, "out")?);
         // SAFETY: the caller vouches for its stream.
-        let queue = unsafe { site.engine().context.borrow_queue(raw as usize) }?;
-        out.set(co_stream::open(site, Some(queue))?)
+        let queue = unsafe { node.engine().context.borrow_queue(raw as usize) }?;
+        out.set(co_stream::open(node, Some(queue))?)
     })
 }
 
@@ -256,13 +256,13 @@ pub unsafe extern "C" fn co_stream_from_raw(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_backend_as_raw(backend: co_backend, out: *mut *mut c_void) -> co_status {
     guard(|| {
-        let (site, out) = (backend.site()?, Out::new(out, "out")?);
+        let (node, out) = (backend.node()?, Out::new(out, "out")?);
         ensure!(
-            site.engine().device.framework != Framework::Native,
+            node.engine().device.framework != Framework::Native,
             Unsupported,
             "a native backend has no raw context"
         );
-        out.set(site.engine().context.raw() as _)
+        out.set(node.engine().context.raw() as _)
     })
 }
 

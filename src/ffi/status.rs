@@ -22,9 +22,9 @@ extern "C" fn on_load() {
     if unsafe { libc::pthread_key_create(&mut key, Some(libc::free)) } == 0 {
         MESSAGE_KEY.store(key, Relaxed);
     }
-    crate::process::prepare();
+    crate::sys::process::prepare();
     // PoCL compiles on its own threads, and registers that compiler's exit handlers at any time.
-    crate::process::before_exit_handlers(crate::stream::drain_at_exit);
+    crate::sys::process::before_exit_handlers(crate::stream::drain_at_exit);
 }
 
 #[cold]

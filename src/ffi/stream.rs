@@ -8,25 +8,25 @@ use crate::error::Result;
 use crate::framework::Queue;
 use crate::registry::Handle;
 use crate::stream::Event;
-use crate::tensor::Site;
+use crate::tensor::MemoryNode;
 use std::sync::Arc;
 
 impl co_stream {
     /// On a new queue, or on one of the caller's.
-    pub(super) fn open(site: Arc<Site>, borrowed: Option<Box<dyn Queue>>) -> Result<Self> {
+    pub(super) fn open(node: Arc<MemoryNode>, borrowed: Option<Box<dyn Queue>>) -> Result<Self> {
         let is_borrowed = borrowed.is_some();
-        let stream = site.engine().new_stream(&site.pool.streams, borrowed)?;
+        let stream = node.engine().new_stream(&node.pool.streams, borrowed)?;
         if is_borrowed {
             stream.expose()?;
         }
-        STREAMS.insert(SiteStream { stream, _site: site }).map(|handle| Self { id: handle.0 })
+        STREAMS.insert(NodeStream { stream, _node: node }).map(|handle| Self { id: handle.0 })
     }
 }
 
 /// Makes a stream on the backend's device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_stream_new(backend: co_backend, out: *mut co_stream) -> co_status {
-    guard(|| Out::new(out, "out")?.set(co_stream::open(backend.site()?, None)?))
+    guard(|| Out::new(out, "out")?.set(co_stream::open(backend.node()?, None)?))
 }
 
 /// Waits for everything that is queued on the stream.

@@ -1,6 +1,6 @@
 //! Tensors.
 
-use super::arguments::{Out, list};
+use super::arguments::{Out, check_flags, list};
 use super::constants::*;
 use super::guard;
 use super::handles::*;
@@ -111,11 +111,11 @@ pub unsafe extern "C" fn co_tensor_acquire(
     guard(|| {
         let (access, out) = (ACCESSES.decode(access)?, Out::new(out, "out")?);
         let at_once = BACKENDS.with(Handle(backend.id), |backend, shard| {
-            let (site, mut vacancy) = (backend.started_site()?, MEMS.vacancy(shard).ok()?);
-            let loan = TENSORS.peek(Handle(tensor.id), vacancy.shard())?.try_acquire_again(site, access)?;
+            let (node, mut vacancy) = (backend.started_node()?, MEMS.vacancy(shard).ok()?);
+            let loan = TENSORS.peek(Handle(tensor.id), vacancy.shard())?.try_acquire_again(node, access)?;
             Some(co_mem { id: vacancy.fill(Mem::Shared(Operand::of_loan(loan))).0 })
         });
-        let anew = || co_mem::register(Operand::of_loan(tensor.get()?.acquire(&backend.site()?, access)?));
+        let anew = || co_mem::register(Operand::of_loan(tensor.get()?.acquire(&backend.node()?, access)?));
         out.set(at_once.flatten().map_or_else(anew, Ok)?)
     })
 }
@@ -124,7 +124,7 @@ pub unsafe extern "C" fn co_tensor_acquire(
 /// `CO_ERR_BUSY`.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_tensor_prefetch(tensor: co_tensor, backend: co_backend) -> co_status {
-    guard(|| tensor.get()?.prefetch(&backend.site()?))
+    guard(|| tensor.get()?.prefetch(&backend.node()?))
 }
 
 /// Starts to take the bytes off `backend`, and returns. Those that have no other copy go to the host.
@@ -133,7 +133,17 @@ pub extern "C" fn co_tensor_prefetch(tensor: co_tensor, backend: co_backend) -> 
 pub extern "C" fn co_tensor_evict(tensor: co_tensor, backend: co_backend) -> co_status {
     guard(|| {
         let (tensor, backend) = (tensor.get()?, backend.get()?);
-        backend.started_site().map_or(Ok(()), |site| tensor.evict(site))
+        backend.started_node().map_or(Ok(()), |node| tensor.evict(node))
+    })
+}
+
+/// Tells the library more about the tensor's bytes, with the bits of `co_advice`. Advice lasts for
+/// as long as the bytes do, and does nothing where it does not apply.
+#[unsafe(no_mangle)]
+pub extern "C" fn co_tensor_advise(tensor: co_tensor, advice: u32) -> co_status {
+    guard(|| {
+        tensor.get()?;
+        check_flags(advice, co_advice::CO_ADVICE_EXCLUSIVE as u32)
     })
 }
 
@@ -148,8 +158,8 @@ pub unsafe extern "C" fn co_tensor_to_dlpack(
     out: *mut *mut DLManagedTensorVersioned,
 ) -> co_status {
     guard(|| {
-        let (tensor, site, stream) = (tensor.get()?, backend.site()?, stream.or_blocking()?);
-        Out::new(out, "out")?.set(dlpack::export(&tensor, &site, ACCESSES.decode(access)?, stream.get())?)
+        let (tensor, node, stream) = (tensor.get()?, backend.node()?, stream.or_blocking()?);
+        Out::new(out, "out")?.set(dlpack::export(&tensor, &node, ACCESSES.decode(access)?, stream.get())?)
     })
 }
 
@@ -164,10 +174,10 @@ pub unsafe extern "C" fn co_tensor_from_dlpack(
     out: *mut co_tensor,
 ) -> co_status {
     guard(|| {
-        let (site, stream, out) = (backend.site()?, stream.or_blocking()?, Out::new(out, "out")?);
+        let (node, stream, out) = (backend.node()?, stream.or_blocking()?, Out::new(out, "out")?);
         ensure!(!managed.is_null(), InvalidArgument, "managed is null");
         let is_known = |dtype| DTYPES.find(dtype).is_some();
         // SAFETY: the caller vouches for its tensor.
-        out.set(unsafe { dlpack::import(managed, &site, stream.get(), is_known, co_tensor::register) }?)
+        out.set(unsafe { dlpack::import(managed, &node, stream.get(), is_known, co_tensor::register) }?)
     })
 }

@@ -7,7 +7,7 @@ use super::handles::*;
 use crate::error::{Error, Result, try_with_capacity};
 use crate::memory::Access;
 use crate::registry::Handle;
-use crate::transfer::{self, Copy, Direction, Region};
+use crate::transfer::{self, Direction, Region, Transfer};
 use std::ffi::{c_int, c_void};
 
 /// One piece of a batch: `size` bytes at `offset` of `mem`, and at `host`.
@@ -135,7 +135,7 @@ fn sync_strided(direction: Direction, mem: co_mem, host: *const c_void, region: 
     let (inner, outer) = direction.arrange(dst, src);
     // SAFETY: the caller vouches for its memory.
     let (dst, src) = direction.arrange(inner.in_memory(&view)?, unsafe { outer.in_callers(host as usize) }?);
-    Copy::new(dst, src).start(None)
+    Transfer::new(dst, src).start(None)
 }
 
 /// `co_sync_in` for a box. `src_offset` counts from `src`.
@@ -224,7 +224,7 @@ pub unsafe extern "C" fn co_copy_strided(
     guard(|| {
         let (dst, src, stream) = (dst.hold()?, src.hold()?, stream.or_blocking()?);
         let (to, from) = reference(region, "region")?.sides();
-        Copy::new(to.in_memory(&dst)?, from.in_memory(&src)?).start(stream.get())
+        Transfer::new(to.in_memory(&dst)?, from.in_memory(&src)?).start(stream.get())
     })
 }
 

@@ -8,7 +8,6 @@
 mod catalog;
 mod cuda;
 mod layout;
-mod library;
 pub mod native;
 mod opencl;
 mod program;
@@ -18,6 +17,7 @@ pub use layout::{Layout, Place};
 pub use program::{Arg, Function, Grid, Language, Limits, Parameter, Program, Signature};
 
 use crate::error::Result;
+use crate::sys::pages::Pages;
 use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -35,6 +35,12 @@ pub type Owner = Box<dyn Any + Send + Sync>;
 pub struct Buffer {
     pub place: Place,
     pub _owner: Owner,
+}
+
+impl Buffer {
+    fn of_pages(pages: Pages) -> Self {
+        Self { place: Place::Host(pages.address()), _owner: Box::new(pages) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +97,21 @@ pub trait Context: Any + Send + Sync {
         None
     }
 
+    /// A queue that stands for every stream of the context, those that the library has never seen
+    /// too. It runs nothing and waits for nothing. Its fences pass when all earlier work is over.
+    fn whole_device_queue(&self) -> Option<Box<dyn Queue>> {
+        None
+    }
+
+    /// Drops `owner`, which holds `size` bytes of the driver's, without making the caller wait for
+    /// the device's other work.
+    fn release_later(&self, owner: Owner, _size: usize) {
+        drop(owner);
+    }
+
+    /// Completes what `release_later` put off, and drops what graphs have let go of.
+    fn finish_releases(&self) {}
+
     /// Checks that the caller's device memory is this context's, and holds `size` bytes.
     ///
     /// # Safety
@@ -128,6 +149,19 @@ pub trait Queue: Any + Send + Sync {
     /// The driver's own queue.
     fn raw(&self) -> Result<usize> {
         unsupported("raw streams")
+    }
+
+    /// Says that the caller has the driver's queue, and so may start a graph capture on it.
+    fn note_exposed(&self) {}
+
+    /// Whether operations are being recorded into a graph instead of run. Free unless exposed.
+    fn is_capturing(&self) -> bool {
+        false
+    }
+
+    /// Drops `owner`, with no lock held, once the graph that is being captured can run no more.
+    fn keep_for_graph(&self, _owner: Owner) -> Result {
+        unsupported("graphs")
     }
 
     unsafe fn copy(&self, dst: Place, src: Place, size: usize) -> Result;
@@ -199,7 +233,7 @@ pub trait Fence: Any + Send + Sync {
 
 /// Reports a wait's failure, but repeats it first. Memory is reused after a wait, so it must not end
 /// early on a passing failure; a device that keeps failing runs nothing any more.
-pub fn insist(mut wait: impl FnMut() -> Result) -> Result {
+pub fn retry_wait(mut wait: impl FnMut() -> Result) -> Result {
     wait().inspect_err(|_| drop(wait().or_else(|_| wait())))
 }
 

@@ -3,7 +3,7 @@
 use crate::error::{Result, Status};
 use crate::framework::{Arg, Framework, Layout, Owner, Parameter, Signature};
 use crate::intervals::overlap;
-use crate::memory::{Access, Allocation, Engine, Lane, Use, View};
+use crate::memory::{Access, Allocation, Engine, Submission, Use, View};
 use crate::tensor::{Backing, Operand, Tensor};
 use crate::transfer::copy_box;
 use smallvec::SmallVec;
@@ -125,7 +125,7 @@ struct StandIn {
 /// Calls `launch` with the driver's form of the arguments. `uses` are those of memory and tensors.
 #[inline]
 pub fn with_driver_args(
-    lane: &Lane,
+    submission: &Submission,
     args: &[Argument],
     uses: &[Use],
     launch: impl FnOnce(&[Arg]) -> Result,
@@ -138,14 +138,14 @@ pub fn with_driver_args(
             Argument::Local(size) => Arg::Local(*size),
             _ => {
                 let used = remaining.next().expect("each has a use");
-                Arg::Memory(match used.expose_to(&*lane.engine.context) {
+                Arg::Memory(match used.expose_to(&*submission.engine.context) {
                     Ok((raw, None)) => raw,
                     Ok((raw, Some(owner))) => {
                         owners.push(owner);
                         raw
                     }
                     Err(error) if error.status() == Status::Unsupported => {
-                        stand_in(lane, used, uses, &mut stand_ins)?
+                        stand_in(submission, used, uses, &mut stand_ins)?
                     }
                     Err(error) => return Err(error),
                 })
@@ -156,11 +156,16 @@ pub fn with_driver_args(
     stand_ins
         .iter()
         .filter(|stand_in| stand_in.writes)
-        .try_for_each(|stand_in| copy_box(lane, &stand_in.original, &stand_in.copy))
+        .try_for_each(|stand_in| copy_box(submission, &stand_in.original, &stand_in.copy))
 }
 
 #[cold]
-fn stand_in(lane: &Lane, used: &Use, uses: &[Use], stand_ins: &mut Vec<StandIn>) -> Result<usize> {
+fn stand_in(
+    submission: &Submission,
+    used: &Use,
+    uses: &[Use],
+    stand_ins: &mut Vec<StandIn>,
+) -> Result<usize> {
     let (original, writes) = (Layout::linear(used.place(), used.range.len()), used.access.writes());
     // Copying it back would undo what the kernel wrote through the other.
     let is_rival = |other: &&Use| {
@@ -169,7 +174,7 @@ fn stand_in(lane: &Lane, used: &Use, uses: &[Use], stand_ins: &mut Vec<StandIn>)
         writes && other.access.writes() && is_overlapping && other.range != used.range
     };
     if let Some(other) = uses.iter().find(is_rival) {
-        let (device, bytes) = (lane.engine.device, &used.range);
+        let (device, bytes) = (submission.engine.device, &used.range);
         return Err(error!(
             Unsupported,
             "{device} cannot align bytes {bytes:?}, which overlap bytes {:?} that the kernel also writes",
@@ -180,8 +185,8 @@ fn stand_in(lane: &Lane, used: &Use, uses: &[Use], stand_ins: &mut Vec<StandIn>)
         twin.writes |= writes;
         return Ok(twin.raw);
     }
-    let copy = Layout::linear(lane.scratch(original.size())?, original.size());
-    copy_box(lane, &copy, &original)?;
+    let copy = Layout::linear(submission.scratch(original.size())?, original.size());
+    copy_box(submission, &copy, &original)?;
     stand_ins.push(StandIn { original, copy, raw: copy.place.address(), writes });
     Ok(copy.place.address())
 }

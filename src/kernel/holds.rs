@@ -3,7 +3,7 @@
 use super::Argument;
 use crate::error::{Result, Status};
 use crate::memory::{Access, Allocation, Use, View};
-use crate::tensor::{Backing, BriefLoan, Latch, Operand, Site, Tensor};
+use crate::tensor::{Backing, BriefLoan, Latch, MemoryNode, Operand, Tensor};
 use smallvec::SmallVec;
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -39,20 +39,20 @@ fn list_uses<'a>(
 #[inline(always)]
 pub fn with_uses(
     args: &[Argument],
-    site: &Arc<Site>,
+    node: &Arc<MemoryNode>,
     is_queued: bool,
     launch: impl FnOnce(&[Use], &mut bool) -> Result,
 ) -> Result {
     let (mut latches, mut loans, mut has_started) = (SmallVec::<[Latch; 4]>::new(), Loans::default(), false);
     let is_latched = args.iter().filter(|arg| is_held(arg)).all(|arg| match arg {
         Argument::Tensor(tensor, access) if is_queued => {
-            Latch::try_take(tensor, site, *access).map(|latch| latches.push(latch)).is_some()
+            Latch::try_take(tensor, node, *access).map(|latch| latches.push(latch)).is_some()
         }
         _ => false,
     });
     if !is_latched {
         latches.clear();
-        loans.take(args, site)?;
+        loans.take(args, node)?;
     }
     let (mut latches, mut views) = (latches.iter_mut(), loans.views.iter());
     let uses = list_uses(args, |arg| match (arg, latches.next()) {
@@ -78,7 +78,7 @@ struct Loans<'a> {
 
 impl<'a> Loans<'a> {
     #[inline(never)]
-    fn take(&mut self, args: &'a [Argument], site: &Arc<Site>) -> Result {
+    fn take(&mut self, args: &'a [Argument], node: &Arc<MemoryNode>) -> Result {
         let tensor = |(index, arg): (usize, &'a Argument)| match arg {
             Argument::Tensor(tensor, access) => Some((index, &**tensor, *access)),
             _ => None,
@@ -88,18 +88,18 @@ impl<'a> Loans<'a> {
         // What is fetched comes before what is overwritten, and a whole before its slices.
         tensors.sort_by_key(|(_, tensor, access)| (*access == Access::Discard, Reverse(tensor.range.len())));
         // Room for one argument must not be made by evicting a later one.
-        tensors.iter().skip(1).for_each(|(_, tensor, _)| tensor.touch(site));
+        tensors.iter().skip(1).for_each(|(_, tensor, _)| tensor.touch(node));
         let reserve = || {
             tensors
                 .iter()
-                .map(|(index, tensor, access)| Ok((*index, tensor.reserve(site, *access)?)))
+                .map(|(index, tensor, access)| Ok((*index, tensor.reserve(node, *access)?)))
                 .collect::<Result<_>>()
         };
         self.loans = match reserve() {
             Err(error) if error.status() == Status::OutOfMemory => {
                 let all: Vec<_> = tensors.iter().map(|(_, tensor, _)| *tensor).collect();
-                all.iter().try_for_each(|tensor| tensor.leave_larger_rooms(site))?;
-                all.iter().try_for_each(|tensor| tensor.make_room_with(&all, site)).and_then(|()| reserve())
+                all.iter().try_for_each(|tensor| tensor.leave_larger_rooms(node))?;
+                all.iter().try_for_each(|tensor| tensor.make_room_with(&all, node)).and_then(|()| reserve())
             }
             result => result,
         }?;

@@ -10,12 +10,12 @@ pub use arguments::Argument;
 use crate::error::Result;
 use crate::framework::native::{self, NativeFn};
 use crate::framework::{self, Framework, Function, Language};
-use crate::memory::{Lane, ordered};
+use crate::memory::{Submission, ordered};
 use crate::registry::Handle;
 use crate::shard::Shard;
 use crate::stream::{Point, Points, Step, Stream, Timeline, drain_before_drivers_exit};
 use crate::sync::SpinLock;
-use crate::tensor::Site;
+use crate::tensor::MemoryNode;
 use crate::trace;
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -23,19 +23,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub struct Program {
     code: Arc<dyn framework::Program>,
-    site: Arc<Site>,
+    node: Arc<MemoryNode>,
 }
 
 impl Program {
-    pub fn build(site: Arc<Site>, language: Language, code: &[u8], options: &str) -> Result<Self> {
+    pub fn build(node: Arc<MemoryNode>, language: Language, code: &[u8], options: &str) -> Result<Self> {
         let options = options.trim_start_matches('\u{feff}');
-        let code = site.engine().context.build(language, code, options)?;
-        drain_before_drivers_exit(site.engine().device.framework, Step::Build);
-        Ok(Self { code, site })
+        let code = node.engine().context.build(language, code, options)?;
+        drain_before_drivers_exit(node.engine().device.framework, Step::Build);
+        Ok(Self { code, node })
     }
 
     pub fn kernel(&self, name: &CStr) -> Result<Kernel> {
-        Ok(Kernel::new(self.code.clone().function(name)?, name.to_string_lossy().into(), self.site.clone()))
+        Ok(Kernel::new(self.code.clone().function(name)?, name.to_string_lossy().into(), self.node.clone()))
     }
 }
 
@@ -45,18 +45,18 @@ pub struct Kernel {
     /// Where it may still be running, and the last of these, which most launches only compare.
     timelines: SpinLock<Vec<Handle>>,
     last_timeline: AtomicU64,
-    site: Arc<Site>,
+    node: Arc<MemoryNode>,
 }
 
 impl Kernel {
-    fn new(function: Arc<dyn Function>, name: String, site: Arc<Site>) -> Self {
-        Self { function, name, timelines: SpinLock::default(), last_timeline: 0.into(), site }
+    fn new(function: Arc<dyn Function>, name: String, node: Arc<MemoryNode>) -> Self {
+        Self { function, name, timelines: SpinLock::default(), last_timeline: 0.into(), node }
     }
 
-    pub fn from_function(site: Arc<Site>, function: NativeFn) -> Result<Self> {
-        let device = site.engine().device;
+    pub fn from_function(node: Arc<MemoryNode>, function: NativeFn) -> Result<Self> {
+        let device = node.engine().device;
         ensure!(device.framework == Framework::Native, WrongBackend, "a C function cannot run on {device}");
-        Ok(Self::new(native::from_function(function), format!("function {function:p}"), site))
+        Ok(Self::new(native::from_function(function), format!("function {function:p}"), node))
     }
 
     #[inline]
@@ -80,25 +80,25 @@ impl Kernel {
         stream: Option<&Stream>,
     ) -> Result {
         let (engine, signature, on) =
-            (self.site.engine(), self.function.signature(), stream.map(Stream::timeline));
+            (self.node.engine(), self.function.signature(), stream.map(Stream::timeline));
         let refused = |error: crate::error::Error| error.during(format_args!("kernel {}", self.name));
-        self.site.check_stream(stream).map_err(refused)?;
+        self.node.check_stream(stream).map_err(refused)?;
         arguments::check(args, signature, engine).map_err(refused)?;
         let Some(grid) = grid::resolve(global, local, signature).map_err(refused)? else { return Ok(()) };
 
         let _span = trace::span("launch", 0, || self.name.clone());
         on.inspect(|timeline| self.note_launch(timeline));
-        holds::with_uses(args, &self.site, on.is_some(), |uses, has_started| {
-            let launch = |lane: &Lane| {
-                arguments::with_driver_args(lane, args, uses, |args| {
+        holds::with_uses(args, &self.node, on.is_some(), |uses, has_started| {
+            let launch = |submission: &Submission| {
+                arguments::with_driver_args(submission, args, uses, |args| {
                     // SAFETY: grid and arguments were checked, the uses keep the memory, and dropping
                     // the kernel keeps the function.
-                    unsafe { self.function.launch(lane.queue, &grid, args) }
+                    unsafe { self.function.launch(submission.queue, &grid, args) }
                         .map_err(refused)
                         .map(|()| *has_started = true)
                 })
             };
-            ordered(uses, on, || engine.on_lane(on, launch))
+            ordered(uses, on, || engine.submit(on, launch))
         })
     }
 }
@@ -111,7 +111,7 @@ impl Drop for Kernel {
             .iter()
             .for_each(|timeline| points.add(Point::open(*timeline).ended(&Shard::mine())));
         if !points.is_empty() {
-            self.site.engine().streams.retain(points, Box::new(self.function.clone()));
+            self.node.engine().streams.retain(points, Box::new(self.function.clone()));
         }
     }
 }

@@ -1,15 +1,15 @@
 //! A started device, and what all backends on it share.
 #![allow(unsafe_code)]
 
-use super::heap::{Heap, Patience, Policy};
-use super::lane::SpareQueue;
+use super::heap::{Heap, Policy, WaitMode};
+use super::submission::SpareQueue;
 use super::{LARGEST_STAGING, Pool};
 use crate::error::Result;
 use crate::framework::native::{self, Native};
 use crate::framework::{Buffer, Context, Device, Framework, Pace, Queue, Space};
-use crate::process::PerProcess;
 use crate::stream::{Stream, StreamSet, Timeline};
-use crate::sync::{Mutex, SpinLock};
+use crate::sync::{Mutex, SpinLock, rank};
+use crate::sys::process::PerProcess;
 use once_cell::sync::OnceCell;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
@@ -36,7 +36,7 @@ pub enum Bridge {
 
 pub struct Engine {
     pub device: &'static Device,
-    pub bridge: Mutex<Bridge>,
+    pub bridge: Mutex<Bridge, { rank::BRIDGE }>,
     pub(super) staging: Heap,
     pub(super) scratch: Heap,
     #[expect(clippy::vec_box, reason = "each call moves one out and back")]
@@ -47,13 +47,13 @@ pub struct Engine {
     pub streams: Arc<StreamSet>,
     stream_count: Arc<AtomicUsize>,
     /// The pools that have an owner.
-    pools: Mutex<Vec<Weak<Pool>>>,
+    pools: Mutex<Vec<Weak<Pool>>, { rank::CATALOG }>,
     pub context: Arc<dyn Context>,
 }
 
 struct Engines {
     native: Arc<Engine>,
-    others: Mutex<Vec<Weak<Engine>>>,
+    others: Mutex<Vec<Weak<Engine>>, { rank::CATALOG }>,
 }
 
 impl Default for Engines {
@@ -137,30 +137,30 @@ impl Engine {
         pools.retain(|other| other.as_ptr() != Arc::as_ptr(pool));
         if pools.is_empty() {
             drop(pools);
-            self.release_idle(Patience::Poll);
+            self.release_idle(WaitMode::Poll);
         }
     }
 
-    fn release_idle(&self, patience: Patience) {
-        self.scratch.trim(patience);
-        self.staging.trim(patience);
+    fn release_idle(&self, wait_mode: WaitMode) {
+        self.scratch.trim(wait_mode);
+        self.staging.trim(wait_mode);
         *self.bridge.lock() = Bridge::Unbuilt;
         self.streams.sweep();
     }
 
     /// Returns the engine's own idle memory to the driver.
     pub fn trim(&self) {
-        self.release_idle(Patience::Poll);
+        self.release_idle(WaitMode::Poll);
     }
 
-    pub(super) fn trim_pools(&self, patience: Patience) {
+    pub(super) fn trim_pools(&self, wait_mode: WaitMode) {
         let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
-        pools.iter().for_each(|pool| pool.release_idle(patience));
+        pools.iter().for_each(|pool| pool.release_idle(wait_mode));
     }
 
     /// Returns all idle memory on the device to the driver, for a pool that it refused.
     pub(super) fn trim_all(&self) {
-        self.trim_pools(Patience::Wait);
-        self.release_idle(Patience::Wait);
+        self.trim_pools(WaitMode::Wait);
+        self.release_idle(WaitMode::Wait);
     }
 }

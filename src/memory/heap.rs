@@ -12,7 +12,7 @@ use crate::error::{Result, Status};
 use crate::framework::{ALIGNMENT, Context, Device, Framework, Place, Space, native};
 use crate::shard::{PerShard, SHARDS, Shard, my_index};
 use crate::stream::{Point, Points};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, rank};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
@@ -27,7 +27,7 @@ const DEFERRALS_PER_REAP: usize = 256;
 /// Where in a heap a block is.
 #[derive(Clone, Copy)]
 #[repr(C, packed(1))]
-pub struct Spot {
+pub struct Location {
     pub address: usize,
     node: u32,
     /// The shard whose arena holds it, or `WHOLE`.
@@ -36,25 +36,25 @@ pub struct Spot {
 
 const WHOLE: u8 = u8::MAX;
 
-impl Spot {
+impl Location {
     /// For size 0.
     pub const NOWHERE: Self = Self { address: 0, node: 0, arena: WHOLE };
 }
 
-pub struct Grant {
-    pub spot: Spot,
+pub struct Suballocation {
+    pub location: Location,
     pub pending: Point,
     pub is_zeroed: bool,
 }
 
 /// Whether to wait for queued work in order to get its memory back.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Patience {
+pub enum WaitMode {
     Wait,
     Poll,
 }
 
-impl Patience {
+impl WaitMode {
     fn outlasts(self, point: Point) -> bool {
         if self == Self::Wait {
             point.settle();
@@ -78,7 +78,7 @@ pub struct Heap {
     arenas: PerShard<Option<Box<Arena>>>,
     /// One bit for each shard that has had an arena.
     arena_shards: AtomicU32,
-    store: Mutex<Store>,
+    store: Mutex<Store, { rank::HEAP }>,
     pub reserved: AtomicUsize,
     pub driver_allocations: AtomicUsize,
     policy: Policy,
@@ -136,8 +136,8 @@ impl Heap {
     }
 
     #[inline(always)]
-    pub fn place(&self, spot: Spot) -> Place {
-        if self.is_host { Place::Host(spot.address) } else { Place::device(spot.address) }
+    pub fn place(&self, location: Location) -> Place {
+        if self.is_host { Place::Host(location.address) } else { Place::device(location.address) }
     }
 
     /// The largest request that could ever be met.
@@ -157,16 +157,16 @@ impl Heap {
 
     /// Succeeds if the shard's arena has room.
     #[inline(always)]
-    pub fn allocate_in(&self, shard: &mut Shard, size: usize) -> Option<Grant> {
+    pub fn allocate_in(&self, shard: &mut Shard, size: usize) -> Option<Suballocation> {
         if self.divides(size) { self.cut(shard, size) } else { None }
     }
 
     #[inline(always)]
-    fn cut(&self, shard: &mut Shard, size: usize) -> Option<Grant> {
+    fn cut(&self, shard: &mut Shard, size: usize) -> Option<Suballocation> {
         let arena = shard.index() as u8;
         let cut = self.arenas.get(shard).as_mut()?.allocate(size)?;
-        Some(Grant {
-            spot: Spot { address: cut.address, node: cut.node, arena },
+        Some(Suballocation {
+            location: Location { address: cut.address, node: cut.node, arena },
             pending: cut.pending,
             is_zeroed: false,
         })
@@ -182,17 +182,17 @@ impl Heap {
     }
 
     /// Cached memory that suits the request well.
-    fn reuse(&self, size: usize) -> Option<Grant> {
+    fn reuse(&self, size: usize) -> Option<Suballocation> {
         if self.divides(size) {
             return self.cut(&mut Shard::lock(self.home()), size);
         }
         let (address, pending) =
             self.store.lock().take_fitting(size, self.whole_size(size).max(size + size / 4))?;
-        Some(Grant { spot: Spot { address, ..Spot::NOWHERE }, pending, is_zeroed: false })
+        Some(Suballocation { location: Location { address, ..Location::NOWHERE }, pending, is_zeroed: false })
     }
 
     /// A range of any arena that `may_lend`.
-    fn borrow(&self, size: usize, may_lend: impl Fn(&Arena) -> bool) -> Option<Grant> {
+    fn borrow(&self, size: usize, may_lend: impl Fn(&Arena) -> bool) -> Option<Suballocation> {
         self.arena_shards().filter(|_| size <= LARGEST_SLAB).find_map(|index| {
             let mut shard = Shard::lock(index);
             self.arenas
@@ -204,27 +204,27 @@ impl Heap {
     }
 
     /// `size` is not 0.
-    pub fn allocate(&self, size: usize, patience: Patience) -> Result<Grant> {
+    pub fn allocate(&self, size: usize, wait_mode: WaitMode) -> Result<Suballocation> {
         ensure!(size <= self.capacity(), OutOfMemory, "{}", self.why_too_large(size));
-        let tidied = |patience| {
-            self.reap(patience);
-            self.merge_strays(patience);
+        let tidied = |wait_mode| {
+            self.reap(wait_mode);
+            self.merge_strays(wait_mode);
             self.reuse(size)
         };
         // Borrowing saves memory but shares a lock, so only a well-stocked arena lends at first.
         let slab = self.slab_size();
         let has_plenty = |arena: &Arena| arena.size - arena.used > slab.max(arena.size / 8);
         let borrowed = || self.divides(size).then(|| self.borrow(size, has_plenty))?;
-        if let Some(grant) = self.reuse(size).or_else(|| tidied(Patience::Poll)).or_else(borrowed) {
-            return Ok(grant);
+        if let Some(suballocation) = self.reuse(size).or_else(|| tidied(WaitMode::Poll)).or_else(borrowed) {
+            return Ok(suballocation);
         }
-        while patience == Patience::Wait
+        while wait_mode == WaitMode::Wait
             && let Some(oldest) = self.excess_deferral()
         {
             oldest.settle();
             self.take_back(oldest);
-            if let Some(grant) = tidied(Patience::Poll) {
-                return Ok(grant);
+            if let Some(suballocation) = tidied(WaitMode::Poll) {
+                return Ok(suballocation);
             }
         }
         match self.grow(size) {
@@ -232,10 +232,10 @@ impl Heap {
             result => return result,
         }
         let anywhere = || self.borrow(size, |_| true);
-        if let Some(grant) = anywhere().or_else(|| tidied(patience)).or_else(anywhere) {
-            return Ok(grant);
+        if let Some(suballocation) = anywhere().or_else(|| tidied(wait_mode)).or_else(anywhere) {
+            return Ok(suballocation);
         }
-        self.trim(patience);
+        self.trim(wait_mode);
         self.grow(size).or_else(|_| self.add_whole(size, size))
     }
 
@@ -259,7 +259,7 @@ impl Heap {
         size.next_multiple_of(step.max(ALIGNMENT)).min(self.capacity())
     }
 
-    fn grow(&self, size: usize) -> Result<Grant> {
+    fn grow(&self, size: usize) -> Result<Suballocation> {
         if !self.divides(size) {
             let mut store = self.store.lock();
             store.peak_bytes =
@@ -267,7 +267,7 @@ impl Heap {
             let kept_bytes = store.peak_bytes + IDLE_ALLOWANCE;
             let surplus = store.take_oldest(kept_bytes);
             drop(store);
-            self.release_idle_wholes(surplus, Patience::Poll);
+            self.release_idle_wholes(surplus, WaitMode::Poll);
             return self.add_whole(size, self.whole_size(size));
         }
         // An arena starts small, and doubles until its slabs have the full size.
@@ -283,16 +283,16 @@ impl Heap {
         if !self.arenas.get(&mut shard).get_or_insert_default().add_slab(address, slab) {
             drop(shard);
             self.release(address);
-        } else if let Some(grant) = self.cut(&mut shard, size) {
-            return Ok(grant);
+        } else if let Some(suballocation) = self.cut(&mut shard, size) {
+            return Ok(suballocation);
         }
         Err(error!(OutOfMemory, "no host memory to keep track of another allocation"))
     }
 
-    fn add_whole(&self, size: usize, rounded: usize) -> Result<Grant> {
-        let spot = Spot { address: self.reserve(size, rounded)?, ..Spot::NOWHERE };
-        Ok(Grant {
-            spot,
+    fn add_whole(&self, size: usize, rounded: usize) -> Result<Suballocation> {
+        let location = Location { address: self.reserve(size, rounded)?, ..Location::NOWHERE };
+        Ok(Suballocation {
+            location,
             pending: Point::NONE,
             is_zeroed: self.context.device().framework == Framework::Native,
         })
@@ -330,38 +330,38 @@ impl Heap {
     /// Succeeds if the block is from the shard's arena, and may be reused after `pending`, which is
     /// on this heap's device.
     #[inline(always)]
-    pub fn free_in(&self, shard: &mut Shard, spot: Spot, pending: Point) -> bool {
-        let is_here = usize::from(spot.arena) == shard.index() && (pending.is_none() || !self.is_host);
+    pub fn free_in(&self, shard: &mut Shard, location: Location, pending: Point) -> bool {
+        let is_here = usize::from(location.arena) == shard.index() && (pending.is_none() || !self.is_host);
         match self.arenas.get(shard) {
-            Some(arena) if is_here => arena.free(spot.node, pending),
+            Some(arena) if is_here => arena.free(location.node, pending),
             _ => return false,
         }
         true
     }
 
-    pub fn free(&self, spot: Spot, size: usize, mut points: Points) {
+    pub fn free(&self, location: Location, size: usize, mut points: Points) {
         let joined = if points.is_empty() || self.is_host { None } else { points.joined(&self.context) };
         match (joined, points.pop()) {
-            (None, Some(first)) => self.defer(spot, size, first, points),
-            _ => self.put_back(spot, joined.unwrap_or(Point::NONE)),
+            (None, Some(first)) => self.defer(location, size, first, points),
+            _ => self.put_back(location, joined.unwrap_or(Point::NONE)),
         }
     }
 
     /// Frees memory that nobody gets before `first` and `others` are over.
-    pub fn defer(&self, spot: Spot, size: usize, first: Point, others: Points) {
+    pub fn defer(&self, location: Location, size: usize, first: Point, others: Points) {
         let mut store = self.store.lock();
-        store.defer(first, Deferred { spot, size, others });
+        store.defer(first, Deferred { location, size, others });
         if store.deferrals.is_multiple_of(DEFERRALS_PER_REAP) {
             drop(store);
-            self.reap(Patience::Poll);
+            self.reap(WaitMode::Poll);
         }
     }
 
-    fn put_back(&self, spot: Spot, pending: Point) {
-        if spot.arena == WHOLE {
-            self.store.lock().put_idle(spot.address, pending);
+    fn put_back(&self, location: Location, pending: Point) {
+        if location.arena == WHOLE {
+            self.store.lock().put_idle(location.address, pending);
         } else {
-            self.free_in(&mut Shard::lock(spot.arena.into()), spot, pending);
+            self.free_in(&mut Shard::lock(location.arena.into()), location, pending);
         }
     }
 
@@ -370,12 +370,12 @@ impl Heap {
     }
 
     /// Takes back deferred memory whose work is over.
-    pub fn reap(&self, patience: Patience) {
+    pub fn reap(&self, wait_mode: WaitMode) {
         // Bounded, since other threads may defer memory as fast as this one takes it back.
         let mut budget = self.deferred_bytes();
         while budget > 0 {
             let mut over = self.store.lock().deferred_points();
-            over.retain(|point| patience.outlasts(*point));
+            over.retain(|point| wait_mode.outlasts(*point));
             if over.is_empty() {
                 return;
             }
@@ -391,7 +391,7 @@ impl Heap {
                 Some(next) => self.store.lock().defer(next, deferred),
                 None => {
                     freed += deferred.size;
-                    self.put_back(deferred.spot, Point::NONE);
+                    self.put_back(deferred.location, Point::NONE);
                 }
             }
         }
@@ -402,17 +402,17 @@ impl Heap {
         self.arenas.get(&mut Shard::lock(index)).as_deref_mut().map(work)
     }
 
-    fn merge_strays(&self, patience: Patience) {
+    fn merge_strays(&self, wait_mode: WaitMode) {
         for index in self.arena_shards().filter(|_| !self.is_host) {
             let points = self.with_arena(index, |arena| arena.stray_points()).unwrap_or_default();
-            let over: Vec<_> = points.iter().copied().filter(|point| patience.outlasts(*point)).collect();
+            let over: Vec<_> = points.iter().copied().filter(|point| wait_mode.outlasts(*point)).collect();
             self.with_arena(index, |arena| arena.merge_strays(&over));
         }
     }
 
-    fn release_idle_wholes(&self, idle: Vec<(usize, Point)>, patience: Patience) {
+    fn release_idle_wholes(&self, idle: Vec<(usize, Point)>, wait_mode: WaitMode) {
         for (address, pending) in idle {
-            if patience.outlasts(pending) {
+            if wait_mode.outlasts(pending) {
                 self.release(address)
             } else {
                 self.store.lock().put_idle(address, pending)
@@ -421,19 +421,20 @@ impl Heap {
     }
 
     /// Returns idle memory to the driver.
-    pub fn trim(&self, patience: Patience) {
-        self.reap(patience);
-        self.merge_strays(patience);
+    pub fn trim(&self, wait_mode: WaitMode) {
+        self.reap(wait_mode);
+        self.merge_strays(wait_mode);
         let mut idle = self.store.lock().take_oldest(0);
         idle.extend(
             self.arena_shards().filter_map(|index| self.with_arena(index, Arena::take_idle_slabs)).flatten(),
         );
-        self.release_idle_wholes(idle, patience);
+        self.release_idle_wholes(idle, wait_mode);
     }
 
     /// Pins the buffer that holds `address` for `device`, until the buffer goes back to its driver.
     pub fn pin(&self, address: usize, device: &'static Device) {
         if let Some((start, chunk)) = self.store.lock().chunks.range_mut(..=address).next_back() {
+            crate::sys::pages::hide_from_children(*start, chunk.size);
             // SAFETY: the chunk drops the pin before its buffer.
             chunk.pin.get_or_insert_with(|| unsafe { device.pin(*start, chunk.size) }.ok());
         }
@@ -442,6 +443,6 @@ impl Heap {
 
 impl Drop for Heap {
     fn drop(&mut self) {
-        self.trim(Patience::Wait);
+        self.trim(WaitMode::Wait);
     }
 }

@@ -8,15 +8,15 @@ mod allocation;
 mod arena;
 mod engine;
 mod heap;
-mod lane;
 mod ledger;
 mod ordering;
 mod pool;
 mod raw_use;
 mod store;
+mod submission;
 
 pub use allocation::{Allocation, View};
 pub use engine::{Bridge, Engine};
-pub use lane::{BOUNCE_BYTES, LARGEST_STAGING, Lane};
 pub use ordering::{Access, Use, conflicts, ordered, ordered_job};
 pub use pool::{Block, Pool, PoolOwner, Request, Stats};
+pub use submission::{BOUNCE_BYTES, LARGEST_STAGING, Submission};

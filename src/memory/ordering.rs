@@ -7,7 +7,7 @@
 use super::Allocation;
 use super::allocation::State;
 use crate::error::Result;
-use crate::framework::{Framework, Place, insist};
+use crate::framework::{Framework, Place, retry_wait};
 use crate::registry::Handle;
 use crate::stream::{Points, Timeline, Visit};
 use crate::sync::SpinGuard;
@@ -89,7 +89,8 @@ fn zero(used: &Use, state: &mut State, on: Option<&Timeline>) -> Result {
     state.hazards.conflicts(all.visit(on, false), &mut points);
     wait(&points, on)?;
     // SAFETY: the allocation is alive, and the use is recorded if the fill stays in a queue.
-    engine.on_lane(on, |lane| unsafe { lane.queue.fill(allocation.place, allocation.size, &[0]) })?;
+    engine
+        .submit(on, |submission| unsafe { submission.queue.fill(allocation.place, allocation.size, &[0]) })?;
     if let Some(timeline) = on {
         state.hazards.record(timeline, timeline.now().tick, all.range, true);
     }
@@ -108,7 +109,7 @@ impl<'a> Plan<'a> {
     #[inline(always)]
     fn gather(&mut self, uses: &[Use<'a>], on: Option<&Timeline>, ends_raw_use: bool) -> Result {
         let mut replaces_unzeroed = false;
-        let mut locked: Option<(&Allocation, SpinGuard<State>)> = None;
+        let mut locked: Option<(&Allocation, SpinGuard<State, 12>)> = None;
         for used in uses.iter().filter(|used| !used.range.is_empty()) {
             // A batch often has one allocation for many pieces in a row.
             locked.take_if(|(allocation, _)| !std::ptr::eq(*allocation, used.allocation));
@@ -179,7 +180,7 @@ pub fn ordered_job(
     // Now and not in the job, when a fence could come to lie behind work that waits for the job.
     let fences: Vec<_> =
         plan.points.iter().filter_map(|point| point.fence().transpose()).collect::<Result<_>>()?;
-    on.queue().run(Box::new(move || job(fences.iter().try_for_each(|fence| insist(|| fence.wait())))))?;
+    on.queue().run(Box::new(move || job(fences.iter().try_for_each(|fence| retry_wait(|| fence.wait())))))?;
     record(uses, on);
     Ok(())
 }

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use super::Engine;
-use super::heap::{Grant, Heap, Patience, Policy, Spot};
+use super::heap::{Heap, Location, Policy, Suballocation, WaitMode};
 use super::ledger::Ledger;
 use crate::error::{Result, Status};
 use crate::framework::{Device, Framework, Place, Space};
@@ -61,12 +61,12 @@ impl Pool {
         self.on_device.capacity()
     }
 
-    pub(super) fn release_idle(&self, patience: Patience) {
-        self.heaps().for_each(|heap| heap.trim(patience));
+    pub(super) fn release_idle(&self, wait_mode: WaitMode) {
+        self.heaps().for_each(|heap| heap.trim(wait_mode));
     }
 
     pub fn trim(&self) {
-        self.release_idle(Patience::Wait);
+        self.release_idle(WaitMode::Wait);
         self.streams.sweep();
     }
 
@@ -114,15 +114,15 @@ impl PoolOwner {
     }
 
     #[inline(always)]
-    fn block(&self, request: Request, grant: Grant, tally: usize) -> Block {
+    fn block(&self, request: Request, suballocation: Suballocation, tally: usize) -> Block {
         Block {
             pool: NonNull::new(Arc::as_ptr(&self.0).cast_mut()).expect("an Arc is not null"),
             size: request.size,
-            pending: grant.pending,
-            spot: grant.spot,
+            pending: suballocation.pending,
+            location: suballocation.location,
             tally: tally as u8,
             space: request.space,
-            needs_zeroing: request.is_zeroed && !grant.is_zeroed,
+            needs_zeroing: request.is_zeroed && !suballocation.is_zeroed,
         }
     }
 
@@ -132,26 +132,26 @@ impl PoolOwner {
         if !self.ledger.has_room(shard, request.size) {
             return None;
         }
-        let grant = self.heap(request.space).allocate_in(shard, request.size)?;
+        let suballocation = self.heap(request.space).allocate_in(shard, request.size)?;
         self.ledger.add(shard, request.size);
-        Some(self.block(request, grant, shard.index()))
+        Some(self.block(request, suballocation, shard.index()))
     }
 
     pub fn allocate(&self, request: Request) -> Result<Block> {
         let (heap, size) = (self.heap(request.space), request.size);
-        let grant = if size == 0 {
-            Grant { spot: Spot::NOWHERE, pending: Point::NONE, is_zeroed: true }
+        let suballocation = if size == 0 {
+            Suballocation { location: Location::NOWHERE, pending: Point::NONE, is_zeroed: true }
         } else {
-            heap.allocate(size, Patience::Wait).or_else(|error| {
+            heap.allocate(size, WaitMode::Wait).or_else(|error| {
                 if error.status() != Status::OutOfMemory || !heap.is_within_limit(size) {
                     return Err(error);
                 }
                 // The driver is full, perhaps of what others on this device have cached.
                 self.engine.trim_all();
-                heap.allocate(size, Patience::Wait)
+                heap.allocate(size, WaitMode::Wait)
             })?
         };
-        Ok(self.block(request, grant, self.ledger.add_and_deal(size)))
+        Ok(self.block(request, suballocation, self.ledger.add_and_deal(size)))
     }
 
     /// Whether only the driver, and not the limit, can have refused `size` device bytes.
@@ -174,7 +174,7 @@ impl Drop for PoolOwner {
             tally.is_closed = true;
             (0..tally.count).for_each(|_| std::mem::forget(self.share()));
         });
-        self.release_idle(Patience::Poll);
+        self.release_idle(WaitMode::Poll);
         self.engine.remove_pool(&self.0);
     }
 }
@@ -185,7 +185,7 @@ pub struct Block {
     pub size: usize,
     /// What an earlier owner left running on it, or open raw use by this one.
     pub pending: Point,
-    spot: Spot,
+    location: Location,
     /// The shard whose tally counts it.
     tally: u8,
     pub space: Space,
@@ -206,12 +206,12 @@ impl Block {
 
     #[inline(always)]
     pub fn place(&self) -> Place {
-        self.pool().heap(self.space).place(self.spot)
+        self.pool().heap(self.space).place(self.location)
     }
 
     /// Lets `device` copy to and from this host memory directly, if it can.
     pub fn pin(&self, device: &'static Device) {
-        self.pool().heap(self.space).pin(self.spot.address, device);
+        self.pool().heap(self.space).pin(self.location.address, device);
     }
 
     /// Frees the block if that needs nothing but the shard, as it mostly does.
@@ -224,7 +224,7 @@ impl Block {
         let pending = if self.pending.is_none() { Point::NONE } else { self.pending.ended(shard) };
         let is_freed = usize::from(self.tally) == shard.index()
             && !pool.ledger.tally(shard).is_closed
-            && pool.heap(self.space).free_in(shard, self.spot, pending);
+            && pool.heap(self.space).free_in(shard, self.location, pending);
         if is_freed {
             pool.ledger.remove(shard, self.size);
         }
@@ -240,11 +240,11 @@ impl Block {
     fn release(&self, points: Points) {
         let (pool, heap) = (self.pool(), self.pool().heap(self.space));
         if self.size > 0 {
-            heap.free(self.spot, self.size, points);
+            heap.free(self.location, self.size, points);
         }
         if pool.ledger.remove(&mut Shard::lock(self.tally.into()), self.size) {
             // Nothing will be allocated here again.
-            heap.trim(Patience::Poll);
+            heap.trim(WaitMode::Poll);
             // SAFETY: the owner left one reference for this block.
             unsafe { Arc::decrement_strong_count(self.pool.as_ptr()) };
         }

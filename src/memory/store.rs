@@ -1,6 +1,6 @@
 //! The driver's buffers that a heap holds, and the freed memory that is not in an arena.
 
-use super::heap::Spot;
+use super::heap::Location;
 use crate::framework::{Buffer, Owner};
 use crate::registry::Handle;
 use crate::stream::{Point, Points};
@@ -16,7 +16,7 @@ pub struct Chunk {
 
 /// Memory that waits for its work before it can be reused.
 pub struct Deferred {
-    pub spot: Spot,
+    pub location: Location,
     pub size: usize,
     pub others: Points,
 }

@@ -16,9 +16,9 @@ pub use handle::{Handle, Kind, kind_name};
 pub use shared::SharedRegistry;
 
 use crate::error::{Error, Result};
-use crate::process;
 use crate::shard::{PerShard, SHARDS, Shard};
 use crate::sync::AtomicU64;
+use crate::sys::process;
 use handle::{INDEX_BITS, LAST_GENERATION};
 use std::alloc::Layout;
 use std::cell::UnsafeCell;

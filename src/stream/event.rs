@@ -2,7 +2,7 @@
 
 use super::Stream;
 use crate::error::Result;
-use crate::framework::{Context, Fence, Pace, insist};
+use crate::framework::{Context, Fence, Pace, retry_wait};
 use crate::trace;
 use once_cell::sync::OnceCell;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ impl Event {
         // The time is taken on the device, after both halves, so that all events share one clock.
         let (slot, queue) = (fence.clone(), context.new_queue(Pace::Background)?);
         companion.queue().run(Box::new(move || {
-            insist(|| on_device.wait())?;
+            retry_wait(|| on_device.wait())?;
             slot.get_or_try_init(|| queue.record_timed())?.wait()
         }))?;
         Ok(Self { on_host: Some(companion.queue().record()?), fence, context })

@@ -2,8 +2,8 @@
 
 use super::timeline::TIMELINES;
 use crate::framework::Framework;
-use crate::process::{self, PerProcess};
 use crate::sync::poll;
+use crate::sys::process::{self, PerProcess};
 use once_cell::sync::OnceCell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};

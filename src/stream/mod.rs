@@ -78,6 +78,7 @@ impl Stream {
     pub fn expose(&self) -> Result<usize> {
         let raw = self.main.queue().raw()?;
         self.is_exposed.store(true, Relaxed);
+        self.main.queue().note_exposed();
         self.companion.get().map_or(Ok(()), |companion| companion.finish()).map(|()| raw)
     }
 

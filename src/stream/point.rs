@@ -2,7 +2,7 @@
 
 use super::timeline::{Asker, END, TIMELINES};
 use crate::error::Result;
-use crate::framework::{Context, Fence, Framework, insist};
+use crate::framework::{Context, Fence, Framework, retry_wait};
 use crate::registry::Handle;
 use crate::shard::Shard;
 use smallvec::SmallVec;
@@ -65,7 +65,7 @@ impl Point {
 
     /// Waits in order to reuse memory, for which failed work is as good as finished work.
     pub fn settle(self) {
-        let _ = insist(|| self.wait());
+        let _ = retry_wait(|| self.wait());
     }
 
     /// A fence behind the point, or None if it is done.

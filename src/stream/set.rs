@@ -2,8 +2,8 @@
 
 use super::{Point, Points, Step, Timeline, drain_before_drivers_exit};
 use crate::error::Result;
-use crate::framework::{Context, Owner, Queue, insist};
-use crate::sync::Mutex;
+use crate::framework::{Context, Owner, Queue, retry_wait};
+use crate::sync::{Mutex, rank};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -20,7 +20,7 @@ struct Members {
 
 /// Dropping it waits for what is left.
 #[derive(Default)]
-pub struct StreamSet(Mutex<Members>);
+pub struct StreamSet(Mutex<Members, { rank::STREAM_SET }>);
 
 impl StreamSet {
     pub(super) fn open(
@@ -82,7 +82,7 @@ impl StreamSet {
         drop(members);
         let mut results: Vec<_> = open.into_iter().map(Point::wait).collect();
         for timeline in closed {
-            results.push(insist(|| timeline.end().wait()).inspect_err(|_| timeline.forget()));
+            results.push(retry_wait(|| timeline.end().wait()).inspect_err(|_| timeline.forget()));
         }
         self.sweep();
         results.into_iter().collect()

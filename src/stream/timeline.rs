@@ -6,10 +6,10 @@
 
 use super::Point;
 use crate::error::Result;
-use crate::framework::{Context, Fence, Queue, insist};
+use crate::framework::{Context, Fence, Queue, retry_wait};
 use crate::registry::{Handle, Kind, SharedRegistry};
 use crate::shard::Shard;
-use crate::sync::{AtomicU64, Mutex};
+use crate::sync::{AtomicU64, Mutex, rank};
 use crate::trace;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -56,7 +56,7 @@ pub struct Timeline {
     /// Operations since someone last had to wait for one.
     unheeded: AtomicUsize,
     siblings: Arc<AtomicUsize>,
-    marks: Mutex<Marks>,
+    marks: Mutex<Marks, { rank::TIMELINE }>,
     queue: Box<dyn Queue>,
     context: Arc<dyn Context>,
 }
@@ -115,7 +115,7 @@ impl Timeline {
         if !self.queue.is_idle() {
             match self.queue.record() {
                 Ok(fence) => return marks.fences.push_back((END, fence)),
-                Err(_) => drop(insist(|| self.queue.finish())),
+                Err(_) => drop(retry_wait(|| self.queue.finish())),
             }
         }
         self.done.store(END, SeqCst);

@@ -1,6 +1,6 @@
 //! Loans that overlap must see each other's writes, so they share a room, moving there if need be.
 
-use super::Site;
+use super::MemoryNode;
 use super::loan::LoanRecord;
 use super::rooms::Urgency;
 use super::storage::{RoomKey, State};
@@ -22,7 +22,7 @@ impl State {
     pub(super) fn loans_bound_to(
         &self,
         range: &Range<usize>,
-        site: &Arc<Site>,
+        node: &Arc<MemoryNode>,
         writes: bool,
     ) -> Result<Vec<Lent>> {
         let (mut bound, mut seen, mut request) =
@@ -41,7 +41,7 @@ impl State {
                 .inspect(|index| followed = index + 1)
                 .map(|index| (bound[index].range.clone(), bound[index].record.writes));
         }
-        let rival = bound.iter().find(|lent| lent.record.site != site.id());
+        let rival = bound.iter().find(|lent| lent.record.node != node.id());
         if let Some(Lent { range, record, .. }) = rival {
             let purpose = if record.writes { "writing" } else { "reading" };
             return Err(error!(

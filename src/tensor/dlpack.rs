@@ -2,13 +2,13 @@
 #![allow(unsafe_code)]
 
 use super::storage::Storage;
-use super::{Dtype, Loan, MAX_RANK, Site, Tensor, size_of_shape};
+use super::{Dtype, Loan, MAX_RANK, MemoryNode, Tensor, size_of_shape};
 use crate::error::Result;
 use crate::framework::{Framework, Place, Space};
 use crate::memory::{Access, Allocation, Use};
-use crate::process::Entrusted;
 use crate::registry::Handle;
 use crate::stream::Stream;
+use crate::sys::process::Entrusted;
 use smallvec::SmallVec;
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -79,13 +79,13 @@ unsafe extern "C" fn delete_export(managed: *mut Managed) {
 /// A loan that its deleter ends. `stream` is where the consumer will use it.
 pub fn export(
     tensor: &Tensor,
-    site: &Arc<Site>,
+    node: &Arc<MemoryNode>,
     access: Access,
     stream: Option<&Stream>,
 ) -> Result<*mut Managed> {
-    site.check_stream(stream)?;
-    let loan = tensor.acquire(site, access)?;
-    let (view, device) = (loan.view(true), site.engine().device);
+    node.check_stream(stream)?;
+    let loan = tensor.acquire(node, access)?;
+    let (view, device) = (loan.view(true), node.engine().device);
     let (device_type, device_id, data, byte_offset) = match (view.place(), device.framework) {
         (Place::Host(host), Framework::Cuda) => (CUDA_HOST, 0, host, 0),
         (Place::Host(host), _) => (CPU, 0, host, 0),
@@ -163,20 +163,24 @@ impl Managed {
         Ok(shape)
     }
 
-    /// Where the bytes are, and the site whose memory they are.
+    /// Where the bytes are, and the node whose memory they are.
     ///
     /// # Safety
     /// `data` is what DLPack says it is.
-    unsafe fn locate<'a>(&self, site: &'a Arc<Site>, size: usize) -> Result<(Place, &'a Arc<Site>)> {
-        let (data, offset, device) = (self.data as usize, self.byte_offset as usize, site.engine().device);
+    unsafe fn locate<'a>(
+        &self,
+        node: &'a Arc<MemoryNode>,
+        size: usize,
+    ) -> Result<(Place, &'a Arc<MemoryNode>)> {
+        let (data, offset, device) = (self.data as usize, self.byte_offset as usize, node.engine().device);
         let end = offset.checked_add(size).filter(|end| data.checked_add(*end).is_some());
         let end = end.ok_or_else(|| error!(OutOfRange, "{size} bytes at byte offset {offset} overflow"))?;
         ensure!(data != 0 || size == 0, InvalidArgument, "the data pointer is null");
         let (place, checked_size) = match (self.device_type, device.framework) {
             (CPU | CUDA_HOST, Framework::Native) | (CUDA_HOST, Framework::Cuda) => {
-                return Ok((Place::Host(data + offset), site));
+                return Ok((Place::Host(data + offset), node));
             }
-            (CPU | CUDA_HOST, _) => return Ok((Place::Host(data + offset), site.spill())),
+            (CPU | CUDA_HOST, _) => return Ok((Place::Host(data + offset), node.spill())),
             (CUDA, Framework::Cuda) if self.device_id == device.ordinal as i32 => ((data + offset, 0), size),
             (OPENCL, Framework::OpenCl) => ((data, offset), end),
             (kind @ (CUDA | OPENCL), _) => {
@@ -195,9 +199,9 @@ impl Managed {
         };
         if size > 0 {
             // SAFETY: the caller vouches for the pointer or `cl_mem`.
-            unsafe { site.engine().context.check_buffer(place.0, checked_size) }?;
+            unsafe { node.engine().context.check_buffer(place.0, checked_size) }?;
         }
-        Ok((Place::Device { buffer: place.0, offset: place.1 }, site))
+        Ok((Place::Device { buffer: place.0, offset: place.1 }, node))
     }
 }
 
@@ -208,7 +212,7 @@ impl Managed {
 /// `managed` is a valid DLPack tensor.
 pub unsafe fn import<R>(
     managed: *mut Managed,
-    site: &Arc<Site>,
+    node: &Arc<MemoryNode>,
     stream: Option<&Stream>,
     is_known: impl Fn(Dtype) -> bool,
     register: impl FnOnce(Tensor) -> Result<R>,
@@ -228,8 +232,8 @@ pub unsafe fn import<R>(
     let shape = unsafe { source.dense_shape() }?;
     let size = size_of_shape(dtype, &shape)?;
     // SAFETY: likewise.
-    let (place, home) = unsafe { source.locate(site, size) }?;
-    site.check_stream(stream)?;
+    let (place, home) = unsafe { source.locate(node, size) }?;
+    node.check_stream(stream)?;
 
     let space = if source.device_type == CUDA_HOST { Space::Pinned } else { Space::Device };
     let (deleter, address) = (source.deleter, managed as usize);

@@ -1,7 +1,7 @@
-//! Taking tensors off a site. A room loses its bytes only after they are safe elsewhere.
+//! Taking tensors off a node. A room loses its bytes only after they are safe elsewhere.
 
+use super::node::{MemoryNode, PARKED};
 use super::rooms::Urgency;
-use super::site::{PARKED, Site};
 use super::storage::{Room, RoomKey, State, Storage, room_request};
 use crate::error::Result;
 use crate::intervals::{covers, intersection};
@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-/// Rooms on one site that may overlap a new one before they are compacted.
+/// Rooms on one node that may overlap a new one before they are compacted.
 const TOLERATED_OVERLAP: usize = 3;
 
 impl State {
@@ -41,13 +41,18 @@ impl State {
         only
     }
 
-    /// A host room on another site that has the first byte of `piece`. If there is none, a new one
+    /// A host room on another node that has the first byte of `piece`. If there is none, a new one
     /// takes what none has of `range` around it, so that such rooms never overlap.
-    fn refuge(&mut self, site: &Arc<Site>, piece: &Range<usize>, range: &Range<usize>) -> Result<RoomKey> {
+    fn refuge(
+        &mut self,
+        node: &Arc<MemoryNode>,
+        piece: &Range<usize>,
+        range: &Range<usize>,
+    ) -> Result<RoomKey> {
         let is_refuge =
-            |_: &RoomKey, room: &Room| room.allocation.place.host().is_some() && !room.is_on(site);
+            |_: &RoomKey, room: &Room| room.allocation.place.host().is_some() && !room.is_on(node);
         let rooms = self.rooms_in(&(piece.start..piece.start + 1), is_refuge);
-        if let Some(key) = rooms.iter().max_by_key(|key| (!self.room(key).site.is_spill, key.range.end)) {
+        if let Some(key) = rooms.iter().max_by_key(|key| (!self.room(key).node.is_spill, key.range.end)) {
             return Ok(key.clone());
         }
         let mut gap = range.clone();
@@ -58,28 +63,28 @@ impl State {
                 gap.end = gap.end.min(taken.start)
             }
         }
-        let block = site.spill().pool.allocate(room_request(&gap))?;
-        Ok(self.add_room(site.spill(), gap, Allocation::from_block(block, Handle::NONE)))
+        let block = node.spill().pool.allocate(room_request(&gap))?;
+        Ok(self.add_room(node.spill(), gap, Allocation::from_block(block, Handle::NONE)))
     }
 
     /// Before another room is made for `range`: if many overlap it, as with a sliding window, those
     /// that have little of their own are cut down to that.
-    pub(super) fn compact(&mut self, range: &Range<usize>, site: &Arc<Site>) {
+    pub(super) fn compact(&mut self, range: &Range<usize>, node: &Arc<MemoryNode>) {
         let mut rooms = self.rooms_in(range, |key, room| {
-            room.is_on(site) && room.loans == 0 && !room.is_home() && !covers(range, &key.range)
+            room.is_on(node) && room.loans == 0 && !room.is_home() && !covers(range, &key.range)
         });
         if rooms.len() <= TOLERATED_OVERLAP {
             return;
         }
         rooms.sort_by_key(|key| self.room(key).last_used);
         for key in rooms {
-            let own = self.missing_elsewhere(&key, &key.range, |room| room.is_on(site));
+            let own = self.missing_elsewhere(&key, &key.range, |room| room.is_on(node));
             if self.is_moving(&key.range) || own.iter().map(Range::len).sum::<usize>() > key.range.len() / 2 {
                 continue;
             }
             let keep = |piece: Range<usize>| {
-                let smaller = Allocation::from_block(site.pool.allocate(room_request(&piece))?, Handle::NONE);
-                let smaller = self.add_room(site, piece.clone(), smaller);
+                let smaller = Allocation::from_block(node.pool.allocate(room_request(&piece))?, Handle::NONE);
+                let smaller = self.add_room(node, piece.clone(), smaller);
                 self.fill(&smaller, &piece, Urgency::Blocking)
             };
             // If that fails, the room stays as it is.
@@ -93,13 +98,13 @@ impl State {
     #[cold]
     pub(super) fn reconsider(&mut self, key: &RoomKey) {
         let room = self.room(key);
-        let site = room.site.clone();
+        let node = room.node.clone();
         if !room.is_home() {
             room.relist(room.last_used);
         }
-        if site.is_departing.load(SeqCst) && !self.is_needed(key, &key.range) {
-            // A room that cannot be evicted keeps the site alive.
-            let _ = self.evict(key, &key.range, &site, Urgency::Blocking);
+        if node.is_departing.load(SeqCst) && !self.is_needed(key, &key.range) {
+            // A room that cannot be evicted keeps the node alive.
+            let _ = self.evict(key, &key.range, &node, Urgency::Blocking);
         }
     }
 
@@ -116,28 +121,34 @@ impl State {
     }
 
     /// Gives up `range` of a room that does not need it, and the room if nothing is left.
-    fn evict(&mut self, key: &RoomKey, range: &Range<usize>, site: &Arc<Site>, urgency: Urgency) -> Result {
+    fn evict(
+        &mut self,
+        key: &RoomKey,
+        range: &Range<usize>,
+        node: &Arc<MemoryNode>,
+        urgency: Urgency,
+    ) -> Result {
         self.steady = None;
         self.settle(range);
         let only = self.only_copy(key, range);
         let _span = trace::span("evict", only.iter().map(Range::len).sum(), || {
-            format!("evict from {}", site.engine().device)
+            format!("evict from {}", node.engine().device)
         });
         for mut piece in only {
             while !piece.is_empty() {
-                let refuge = self.refuge(site, &piece, range)?;
+                let refuge = self.refuge(node, &piece, range)?;
                 let part = intersection(&piece, &refuge.range);
                 self.fill(&refuge, &part, urgency).map_err(|error| error.during("evicting a tensor"))?;
-                site.evicted_bytes.fetch_add(part.len() as u64, Relaxed);
+                node.evicted_bytes.fetch_add(part.len() as u64, Relaxed);
                 piece.start = part.end;
             }
         }
         if self.is_moving(range) {
             self.room(key).leaving.insert(range.clone());
-            site.leaving.lock().push_back((
+            node.leaving.lock().push_back((
                 self.storage.clone(),
                 key.clone(),
-                site.thread()?.timeline().now(),
+                node.thread()?.timeline().now(),
             ));
             return Ok(());
         }
@@ -152,30 +163,30 @@ impl State {
 }
 
 impl Storage {
-    pub fn evict(&self, range: &Range<usize>, site: &Arc<Site>) -> Result {
-        site.finish_evictions(false)?;
+    pub fn evict(&self, range: &Range<usize>, node: &Arc<MemoryNode>) -> Result {
+        node.finish_evictions(false)?;
         let mut state = self.state.lock();
-        let rooms = state.rooms_in(range, |_, room| room.is_on(site) && !room.is_home());
+        let rooms = state.rooms_in(range, |_, room| room.is_on(node) && !room.is_home());
         let is_needed = rooms.iter().any(|key| state.is_needed(key, &intersection(&key.range, range)));
         ensure!(!is_needed, Busy, "some of bytes {range:?} of the tensor are on loan");
         rooms.iter().try_for_each(|key| {
-            state.evict(key, &intersection(&key.range, range), site, Urgency::Background(site))
+            state.evict(key, &intersection(&key.range, range), node, Urgency::Background(node))
         })
     }
 
-    /// Evicts the unlent rooms on `site` that overlap `range` and are larger.
-    pub fn leave_larger_rooms(&self, range: &Range<usize>, site: &Arc<Site>) -> Result {
+    /// Evicts the unlent rooms on `node` that overlap `range` and are larger.
+    pub fn leave_larger_rooms(&self, range: &Range<usize>, node: &Arc<MemoryNode>) -> Result {
         let mut state = self.state.lock();
-        for key in state.rooms_in(range, |key, room| room.is_on(site) && key.range.len() > range.len()) {
+        for key in state.rooms_in(range, |key, room| room.is_on(node) && key.range.len() > range.len()) {
             if !state.is_needed(&key, &key.range) {
-                state.evict(&key, &key.range, site, Urgency::Queued(site))?;
+                state.evict(&key, &key.range, node, Urgency::Queued(node))?;
             }
         }
         Ok(())
     }
 }
 
-impl Site {
+impl MemoryNode {
     /// Completes evictions that ran on a thread: all, or those whose copies are over. True if any.
     pub(super) fn finish_evictions(self: &Arc<Self>, waits: bool) -> Result<bool> {
         let count = self.leaving.lock().len();
@@ -229,7 +240,7 @@ impl Site {
         Ok(false)
     }
 
-    /// For when no backend names the site any more. Rooms with the only copy of anything stay, unless
+    /// For when no backend names the node any more. Rooms with the only copy of anything stay, unless
     /// the context is borrowed, and may go away.
     pub fn close(self: &Arc<Self>, is_borrowed: bool) {
         self.is_closed.store(true, SeqCst);
@@ -242,7 +253,7 @@ impl Site {
                 && (is_borrowed
                     || (!state.is_moving(&key.range) && state.only_copy(&key, &key.range).is_empty()))
             {
-                // A room that cannot be evicted keeps the site alive.
+                // A room that cannot be evicted keeps the node alive.
                 let _ = state.evict(&key, &key.range, self, Urgency::Blocking);
             }
         }

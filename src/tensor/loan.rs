@@ -1,9 +1,9 @@
-//! A range of a tensor that stays on one site until the loan is dropped.
+//! A range of a tensor that stays on one node until the loan is dropped.
 
+use super::node::PARKED;
 use super::rooms::Urgency;
-use super::site::PARKED;
 use super::storage::{RoomKey, State, Steady, Storage, room_request};
-use super::{Site, Tensor};
+use super::{MemoryNode, Tensor};
 use crate::error::Result;
 use crate::memory::{Access, Allocation, View};
 use crate::sync::SpinGuard;
@@ -15,8 +15,8 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Clone)]
 pub struct LoanRecord {
     pub room: RoomKey,
-    /// The id of the room's site.
-    pub site: usize,
+    /// The id of the room's node.
+    pub node: usize,
     pub writes: bool,
     /// The caller has its address, so it cannot move to another room.
     pub is_fixed: bool,
@@ -39,17 +39,17 @@ pub type BriefLoan<'a> = Loan<&'a Storage>;
 
 /// Cheaper than a loan for as long as it takes to queue work: the storage simply stays locked.
 pub struct Latch<'a> {
-    state: SpinGuard<'a, State>,
+    state: SpinGuard<'a, State, 12>,
     room: RoomKey,
 }
 
 impl<'a> Latch<'a> {
     /// Succeeds if the request repeats the latest one. It never waits, so a launch may take several.
     #[inline(always)]
-    pub fn try_take(tensor: &'a Tensor, site: &Site, access: Access) -> Option<Self> {
+    pub fn try_take(tensor: &'a Tensor, node: &MemoryNode, access: Access) -> Option<Self> {
         let mut state = tensor.storage.state.try_lock()?;
-        let room = state.steady_room(&tensor.range, site, access.writes())?;
-        state.room(&room).last_used = site.tick();
+        let room = state.steady_room(&tensor.range, node, access.writes())?;
+        state.room(&room).last_used = node.tick();
         Some(Self { state, room })
     }
 
@@ -62,28 +62,28 @@ impl<'a> Latch<'a> {
 
 impl State {
     #[inline(always)]
-    fn lend(&mut self, key: RoomKey, range: &Range<usize>, site: &Site, writes: bool) -> u64 {
-        let (id, site_id) = (self.new_id(), site.id());
+    fn lend(&mut self, key: RoomKey, range: &Range<usize>, node: &MemoryNode, writes: bool) -> u64 {
+        let (id, node_id) = (self.new_id(), node.id());
         self.loans.insert(
             range.clone(),
             id,
-            LoanRecord { room: key.clone(), site: site_id, writes, is_fixed: false },
+            LoanRecord { room: key.clone(), node: node_id, writes, is_fixed: false },
         );
         self.room(&key).loans += 1;
         id
     }
 
     #[inline(always)]
-    fn steady_room(&self, range: &Range<usize>, site: &Site, writes: bool) -> Option<RoomKey> {
+    fn steady_room(&self, range: &Range<usize>, node: &MemoryNode, writes: bool) -> Option<RoomKey> {
         let steady = self.steady.as_ref().filter(|_| self.loans.is_empty())?;
-        let is_same = steady.range == *range && steady.site == site.id();
+        let is_same = steady.range == *range && steady.node == node.id();
         (is_same && (steady.is_only_copy || !writes)).then(|| steady.room.clone())
     }
 
     fn commit(&mut self, key: &RoomKey, range: &Range<usize>, writes: bool) {
         self.outdate_and_shed(key, range, writes);
-        let site = self.room(key).site.id();
-        self.steady = Some(Steady { range: range.clone(), room: key.clone(), site, is_only_copy: writes });
+        let node = self.room(key).node.id();
+        self.steady = Some(Steady { range: range.clone(), room: key.clone(), node, is_only_copy: writes });
     }
 }
 
@@ -106,12 +106,12 @@ impl<S: Borrow<Storage>> Loan<S> {
     pub(super) fn try_repeat(
         tensor: &Tensor,
         storage: impl FnOnce() -> S,
-        site: &Site,
+        node: &MemoryNode,
         access: Access,
     ) -> Option<Self> {
         let (mut state, range) = (tensor.storage.state.try_lock()?, &tensor.range);
-        let key = state.steady_room(range, site, access.writes())?;
-        let id = state.lend(key, range, site, access.writes());
+        let key = state.steady_room(range, node, access.writes())?;
+        let id = state.lend(key, range, node, access.writes());
         Some(Self::new(storage(), range, id, access, false))
     }
 
@@ -120,7 +120,7 @@ impl<S: Borrow<Storage>> Loan<S> {
     pub(super) fn begin(
         storage: S,
         range: &Range<usize>,
-        site: &Arc<Site>,
+        node: &Arc<MemoryNode>,
         access: Access,
         commits: bool,
     ) -> Result<Self> {
@@ -129,20 +129,20 @@ impl<S: Borrow<Storage>> Loan<S> {
         if range.is_empty() {
             let request = room_request(range);
             let nothing =
-                Allocation::adopt(site.pool.share(), site.allocate(request)?.place(), 0, request.space);
+                Allocation::adopt(node.pool.share(), node.allocate(request)?.place(), 0, request.space);
             let mut loan = Self::new(storage, range, 0, access, false);
             loan.nothing = Some(Arc::new(nothing));
             return Ok(loan);
         }
         let is_uncommitted = writes && !commits;
-        let id = storage.borrow().with_room(range, site, access, |state, key| {
+        let id = storage.borrow().with_room(range, node, access, |state, key| {
             if access != Access::Discard {
                 state.fill(&key, range, Urgency::Blocking)?;
             }
             if !is_uncommitted {
                 state.commit(&key, range, writes);
             }
-            Ok(state.lend(key, range, site, writes))
+            Ok(state.lend(key, range, node, writes))
         })?;
         Ok(Self::new(storage, range, id, access, is_uncommitted))
     }
@@ -203,8 +203,8 @@ impl State {
     #[inline(always)]
     pub(super) fn leave(&mut self, key: &RoomKey) {
         let room = self.room(key);
-        (room.loans, room.last_used) = (room.loans - 1, room.site.tick());
-        if room.loans == 0 && (room.listing.0 == PARKED || room.site.is_departing.load(Relaxed)) {
+        (room.loans, room.last_used) = (room.loans - 1, room.node.tick());
+        if room.loans == 0 && (room.listing.0 == PARKED || room.node.is_departing.load(Relaxed)) {
             self.reconsider(key);
         }
     }

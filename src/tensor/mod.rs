@@ -1,24 +1,24 @@
 //! Arrays that are copied to whichever backend asks for them.
 //!
-//! A `Tensor` is a shape over a range of a `Storage`. The storage has rooms: allocations on `Site`s,
+//! A `Tensor` is a shape over a range of a `Storage`. The storage has rooms: allocations on `MemoryNode`s,
 //! each for some range, and each knowing which of its bytes are up to date. Bytes that were never
 //! written are zeros, and need no room at all. Every other byte is valid in at least one room.
 //!
-//! A storage's lock is never held while a pool is asked for room on a site that may evict, so
+//! A storage's lock is never held while a pool is asked for room on a node that may evict, so
 //! eviction can wait for any storage.
 
 mod aliasing;
 pub mod dlpack;
 mod eviction;
 mod loan;
+mod node;
 mod operand;
 mod rooms;
-mod site;
 mod storage;
 
 pub use loan::{BriefLoan, Latch, Loan};
+pub use node::MemoryNode;
 pub use operand::{Backing, Held, Operand};
-pub use site::Site;
 
 use crate::error::Result;
 use crate::intervals::{covers, hull, overlap};
@@ -128,32 +128,32 @@ impl Tensor {
         self.storage.label()
     }
 
-    /// Lends the bytes on `site`. For a write, copies elsewhere are outdated from now on.
+    /// Lends the bytes on `node`. For a write, copies elsewhere are outdated from now on.
     #[inline]
-    pub fn acquire(&self, site: &Arc<Site>, access: Access) -> Result<Loan> {
-        Loan::begin(self.storage.clone(), &self.range, site, access, true)
+    pub fn acquire(&self, node: &Arc<MemoryNode>, access: Access) -> Result<Loan> {
+        Loan::begin(self.storage.clone(), &self.range, node, access, true)
     }
 
     /// `acquire`, if the request repeats the latest one. A shard may be held.
     #[inline(always)]
-    pub fn try_acquire_again(&self, site: &Site, access: Access) -> Option<Loan> {
-        Loan::try_repeat(self, || self.storage.clone(), site, access)
+    pub fn try_acquire_again(&self, node: &MemoryNode, access: Access) -> Option<Loan> {
+        Loan::try_repeat(self, || self.storage.clone(), node, access)
     }
 
     /// Like `acquire`, but copies elsewhere stay valid unless the loan is committed.
     #[inline]
-    pub fn reserve(&self, site: &Arc<Site>, access: Access) -> Result<BriefLoan<'_>> {
-        let repeated = Loan::try_repeat(self, || &*self.storage, site, access);
-        repeated.map_or_else(|| Loan::begin(&*self.storage, &self.range, site, access, false), Ok)
+    pub fn reserve(&self, node: &Arc<MemoryNode>, access: Access) -> Result<BriefLoan<'_>> {
+        let repeated = Loan::try_repeat(self, || &*self.storage, node, access);
+        repeated.map_or_else(|| Loan::begin(&*self.storage, &self.range, node, access, false), Ok)
     }
 
-    /// Keeps its rooms on `site` from being the next to be evicted.
-    pub fn touch(&self, site: &Arc<Site>) {
-        self.storage.touch(&self.range, site);
+    /// Keeps its rooms on `node` from being the next to be evicted.
+    pub fn touch(&self, node: &Arc<MemoryNode>) {
+        self.storage.touch(&self.range, node);
     }
 
     /// Makes one room for itself and the `others` that overlap it, so that none has to move later.
-    pub fn make_room_with(&self, others: &[&Self], site: &Arc<Site>) -> Result {
+    pub fn make_room_with(&self, others: &[&Self], node: &Arc<MemoryNode>) -> Result {
         let mut range = self.range.clone();
         let widens = |other: &Self, range: &Range<usize>| {
             Arc::ptr_eq(&other.storage, &self.storage)
@@ -166,20 +166,20 @@ impl Tensor {
         if range == self.range {
             Ok(())
         } else {
-            self.storage.with_room(&range, site, Access::Read, |_, _| Ok(()))
+            self.storage.with_room(&range, node, Access::Read, |_, _| Ok(()))
         }
     }
 
-    /// Gives up the rooms on `site` that would make a loan of it hold more memory than its size.
-    pub fn leave_larger_rooms(&self, site: &Arc<Site>) -> Result {
-        self.storage.leave_larger_rooms(&self.range, site)
+    /// Gives up the rooms on `node` that would make a loan of it hold more memory than its size.
+    pub fn leave_larger_rooms(&self, node: &Arc<MemoryNode>) -> Result {
+        self.storage.leave_larger_rooms(&self.range, node)
     }
 
-    pub fn prefetch(&self, site: &Arc<Site>) -> Result {
-        self.storage.prefetch(&self.range, site)
+    pub fn prefetch(&self, node: &Arc<MemoryNode>) -> Result {
+        self.storage.prefetch(&self.range, node)
     }
 
-    pub fn evict(&self, site: &Arc<Site>) -> Result {
-        self.storage.evict(&self.range, site)
+    pub fn evict(&self, node: &Arc<MemoryNode>) -> Result {
+        self.storage.evict(&self.range, node)
     }
 }

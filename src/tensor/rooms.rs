@@ -1,12 +1,12 @@
 //! Bringing a room up to date, and outdating the others.
 
-use super::site::{PARKED, Site};
+use super::node::{MemoryNode, PARKED};
 use super::storage::{Room, RoomKey, State};
 use crate::error::Result;
 use crate::intervals::intersection;
 use crate::memory::{Access, Allocation, Use};
 use crate::stream::{Point, Stream};
-use crate::transfer::{self, Copy, Side};
+use crate::transfer::{self, Side, Transfer};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -14,14 +14,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 /// Less than this crosses the bus about as fast from ordinary memory.
 const WORTH_PINNING: usize = 1 << 20;
 
-/// How a move runs. The site is the one that asked for it, whose streams it takes.
+/// How a move runs. The node is the one that asked for it, whose streams it takes.
 #[derive(Clone, Copy)]
 pub enum Urgency<'a> {
     Blocking,
     /// In a device's queue if it can be, else blocking.
-    Queued(&'a Site),
+    Queued(&'a MemoryNode),
     /// In a device's queue if it can be, else on a thread.
-    Background(&'a Site),
+    Background(&'a MemoryNode),
 }
 
 /// A copy on a thread. Unlike one in a device's queue it may fail while the device lives on, so its
@@ -34,9 +34,9 @@ pub struct Move {
 
 /// The lower, the cheaper it is to copy between the two.
 fn distance(a: &Room, b: &Room) -> u8 {
-    let (first, second) = (a.site.engine().device, b.site.engine().device);
+    let (first, second) = (a.node.engine().device, b.node.engine().device);
     match (a.allocation.place.host(), b.allocation.place.host()) {
-        _ if a.is_on(&b.site) => 0,
+        _ if a.is_on(&b.node) => 0,
         (Some(_), Some(_)) => 1,
         (None, None) if first.is_same_hardware(second) => 1,
         (None, None) => 3,
@@ -87,7 +87,7 @@ impl State {
 
     fn fill_gaps(&mut self, key: &RoomKey, range: &Range<usize>, urgency: Urgency) -> Result {
         let missing = |state: &mut Self| state.room(key).valid.gaps(range).collect::<Vec<_>>();
-        let stream = if let Urgency::Background(site) = urgency { Some(site.inbound()?) } else { None };
+        let stream = if let Urgency::Background(node) = urgency { Some(node.inbound()?) } else { None };
         let gaps = missing(self);
         for zeros in gaps.iter().flat_map(|gap| self.written.gaps(gap)).collect::<Vec<_>>() {
             let room = self.room(key);
@@ -130,7 +130,7 @@ impl State {
         let (dst, src) = (self.room(to).allocation.clone(), self.room(from).allocation.clone());
         for (key, host, device) in [(to, &dst, &src), (from, &src, &dst)] {
             let crosses = host.place.host().is_some() && device.place.host().is_none();
-            if crosses && device.engine().device.traits.pins_in_place {
+            if crosses && self.room(key).node.is_spill && device.engine().device.traits.pins_in_place {
                 let is_again = std::mem::replace(&mut self.room(key).has_crossed, true);
                 if !matches!(urgency, Urgency::Blocking) || (is_again && range.len() >= WORTH_PINNING) {
                     host.pin(device.engine().device);
@@ -138,17 +138,17 @@ impl State {
             }
         }
         let sides = (bytes_of(&dst, to, &range, Access::Discard), bytes_of(&src, from, &range, Access::Read));
-        let copy = Copy::new(Side::of(sides.0), Side::of(sides.1));
+        let copy = Transfer::new(Side::of(sides.0), Side::of(sides.1));
         let stream: Option<&Stream> = match urgency {
             Urgency::Blocking => None,
-            Urgency::Queued(site) | Urgency::Background(site) => {
-                let is_inbound = std::ptr::eq(&*self.room(to).site, site);
-                Some(if is_inbound { site.inbound()? } else { site.outbound()? })
+            Urgency::Queued(node) | Urgency::Background(node) => {
+                let is_inbound = std::ptr::eq(&*self.room(to).node, node);
+                Some(if is_inbound { node.inbound()? } else { node.outbound()? })
             }
         };
         match (stream.filter(|stream| copy.is_prompt_on(stream.timeline())), urgency) {
-            (None, Urgency::Background(site)) => {
-                let (thread, has_succeeded) = (site.thread()?.timeline(), Arc::new(AtomicBool::new(false)));
+            (None, Urgency::Background(node)) => {
+                let (thread, has_succeeded) = (node.thread()?.timeline(), Arc::new(AtomicBool::new(false)));
                 let outcome = has_succeeded.clone();
                 copy.start_on_thread(thread, move |result| outcome.store(result.is_ok(), SeqCst))?;
                 let id = self.new_id();
@@ -177,13 +177,13 @@ impl State {
                 self.written.insert(range.clone());
             }
         }
-        let site = &self.room(key).site;
-        let (site, is_host) =
-            (Arc::as_ptr(site), site.engine().device.framework == crate::framework::Framework::Native);
+        let node = &self.room(key).node;
+        let (node, is_host) =
+            (Arc::as_ptr(node), node.engine().device.framework == crate::framework::Framework::Native);
         // A room on another backend stays even when it is outdated, for when the bytes return.
         let is_expendable = |room: &Room| {
-            let has_no_future = room.site.is_closed.load(SeqCst) || (room.site.is_spill && is_host);
-            (Arc::as_ptr(&room.site) == site || has_no_future) && room.loans == 0 && !room.is_home()
+            let has_no_future = room.node.is_closed.load(SeqCst) || (room.node.is_spill && is_host);
+            (Arc::as_ptr(&room.node) == node || has_no_future) && room.loans == 0 && !room.is_home()
         };
         let is_affected = |other: &RoomKey, room: &Room| {
             other.id != key.id

@@ -1,10 +1,10 @@
 //! The state that a tensor shares with its slices: its rooms, and which of them serves a request.
 
-use super::Site;
+use super::MemoryNode;
 use super::aliasing::Lent;
 use super::loan::LoanRecord;
+use super::node::{Listing, PARKED};
 use super::rooms::{Move, Urgency};
-use super::site::{Listing, PARKED};
 use crate::error::Result;
 use crate::framework::Space;
 use crate::intervals::{Intervals, covers, hull};
@@ -22,7 +22,7 @@ pub struct RoomKey {
     pub id: u64,
 }
 
-/// Space on one site for one range of the storage.
+/// Space on one node for one range of the storage.
 pub struct Room {
     pub allocation: Arc<Allocation>,
     /// In the storage's offsets. Bytes that are still arriving count, since work on them waits.
@@ -34,7 +34,7 @@ pub struct Room {
     /// Host memory is worth pinning once it crosses the bus a second time.
     pub has_crossed: bool,
     pub listing: Listing,
-    pub site: Arc<Site>,
+    pub node: Arc<MemoryNode>,
 }
 
 impl Room {
@@ -48,10 +48,10 @@ impl Room {
         self.valid.get(&range.start).is_some_and(|valid| valid.end >= range.end)
     }
 
-    /// Moves it to another place in its site's order of eviction.
+    /// Moves it to another place in its node's order of eviction.
     #[cold]
     pub fn relist(&mut self, stamp: u64) {
-        let mut rooms = self.site.rooms.lock();
+        let mut rooms = self.node.rooms.lock();
         if let Some(listed) = rooms.remove(&self.listing) {
             self.listing.0 = stamp;
             rooms.insert(self.listing, listed);
@@ -59,14 +59,14 @@ impl Room {
     }
 
     #[inline]
-    pub fn is_on(&self, site: &Arc<Site>) -> bool {
-        Arc::ptr_eq(&self.site, site)
+    pub fn is_on(&self, node: &Arc<MemoryNode>) -> bool {
+        Arc::ptr_eq(&self.node, node)
     }
 }
 
 impl Drop for Room {
     fn drop(&mut self) {
-        self.site.rooms.lock().remove(&self.listing);
+        self.node.rooms.lock().remove(&self.listing);
     }
 }
 
@@ -74,8 +74,8 @@ impl Drop for Room {
 pub struct Steady {
     pub range: Range<usize>,
     pub room: RoomKey,
-    /// The id of the room's site.
-    pub site: usize,
+    /// The id of the room's node.
+    pub node: usize,
     /// No other room has any of the bytes, so a write changes nothing either.
     pub is_only_copy: bool,
 }
@@ -134,12 +134,17 @@ impl State {
         keys
     }
 
-    pub fn add_room(&mut self, site: &Arc<Site>, range: Range<usize>, allocation: Allocation) -> RoomKey {
-        let (id, last_used) = (self.new_id(), site.tick());
+    pub fn add_room(
+        &mut self,
+        node: &Arc<MemoryNode>,
+        range: Range<usize>,
+        allocation: Allocation,
+    ) -> RoomKey {
+        let (id, last_used) = (self.new_id(), node.tick());
         let listing =
             (if allocation.is_adopted() { PARKED } else { last_used }, self.storage.as_ptr() as usize, id);
-        site.rooms.lock().insert(listing, (self.storage.clone(), range.clone()));
-        let (allocation, valid, site) = (Arc::new(allocation), RangeSet::new(), site.clone());
+        node.rooms.lock().insert(listing, (self.storage.clone(), range.clone()));
+        let (allocation, valid, node) = (Arc::new(allocation), RangeSet::new(), node.clone());
         let room = Room {
             allocation,
             valid,
@@ -148,18 +153,18 @@ impl State {
             leaving: RangeSet::new(),
             has_crossed: false,
             listing,
-            site,
+            node,
         };
         self.rooms.insert(range.clone(), id, room);
         RoomKey { range, id }
     }
 
-    fn choose(&self, range: &Range<usize>, site: &Arc<Site>, access: Access) -> Result<Choice> {
-        let mut joining = self.loans_bound_to(range, site, access.writes())?;
+    fn choose(&self, range: &Range<usize>, node: &Arc<MemoryNode>, access: Access) -> Result<Choice> {
+        let mut joining = self.loans_bound_to(range, node, access.writes())?;
         let needed = joining.iter().fold(range.clone(), |needed, lent| hull(&needed, &lent.range));
         let mut best = None;
         self.rooms.overlapping(range, |id, held, room| {
-            if room.is_on(site) && covers(held, &needed) {
+            if room.is_on(node) && covers(held, &needed) {
                 let staying = || joining.iter().filter(|lent| lent.record.room.id == id);
                 let merit = (
                     staying().any(|lent| lent.record.is_fixed),
@@ -212,13 +217,13 @@ impl Storage {
         self.state.lock().label.clone()
     }
 
-    /// Runs `work` under the lock, with a room on `site` in which `range`, which is not empty, may
+    /// Runs `work` under the lock, with a room on `node` in which `range`, which is not empty, may
     /// be used with `access`.
     #[inline]
     pub fn with_room<R>(
         &self,
         range: &Range<usize>,
-        site: &Arc<Site>,
+        node: &Arc<MemoryNode>,
         access: Access,
         work: impl FnOnce(&mut State, RoomKey) -> Result<R>,
     ) -> Result<R> {
@@ -226,7 +231,7 @@ impl Storage {
         loop {
             let mut state = self.state.lock();
             state.steady = None;
-            let choice = state.choose(range, site, access)?;
+            let choice = state.choose(range, node, access)?;
             state.settle(&choice.range);
             // A call on another thread has looked a loan up, and is still using its room.
             if choice
@@ -241,18 +246,18 @@ impl Storage {
             let key = match (choice.room, spare.take()) {
                 (Some(key), _) => key,
                 (None, Some((covered, block))) if covered == choice.range => {
-                    state.compact(&covered, site);
-                    state.add_room(site, covered, Allocation::from_block(block, Handle::NONE))
+                    state.compact(&covered, node);
+                    state.add_room(node, covered, Allocation::from_block(block, Handle::NONE))
                 }
                 (None, unfit) => {
                     drop((state, unfit));
-                    let block = site.allocate(room_request(&choice.range))?;
+                    let block = node.allocate(room_request(&choice.range))?;
                     spare = Some((choice.range, block));
                     continue;
                 }
             };
             let room = state.room(&key);
-            room.last_used = site.tick();
+            room.last_used = node.tick();
             room.leaving.remove(choice.range.clone());
             if access != Access::Discard {
                 state.commit_discards(range);
@@ -262,25 +267,25 @@ impl Storage {
         }
     }
 
-    /// Counts as a use of the rooms on `site` that cover `range`. True if one has the bytes, or is
+    /// Counts as a use of the rooms on `node` that cover `range`. True if one has the bytes, or is
     /// getting them.
-    pub fn touch(&self, range: &Range<usize>, site: &Arc<Site>) -> bool {
+    pub fn touch(&self, range: &Range<usize>, node: &Arc<MemoryNode>) -> bool {
         let (mut state, mut is_there) = (self.state.lock(), false);
-        for key in state.rooms_in(range, |key, room| room.is_on(site) && covers(&key.range, range)) {
+        for key in state.rooms_in(range, |key, room| room.is_on(node) && covers(&key.range, range)) {
             let room = state.room(&key);
-            room.last_used = site.tick();
+            room.last_used = node.tick();
             room.leaving.remove(range.clone());
             is_there |= room.holds(range);
         }
         is_there
     }
 
-    pub fn prefetch(&self, range: &Range<usize>, site: &Arc<Site>) -> Result {
-        if range.is_empty() || self.touch(range, site) {
+    pub fn prefetch(&self, range: &Range<usize>, node: &Arc<MemoryNode>) -> Result {
+        if range.is_empty() || self.touch(range, node) {
             return Ok(());
         }
-        self.with_room(range, site, Access::Read, |state, key| {
-            state.fill(&key, range, Urgency::Background(site))?;
+        self.with_room(range, node, Access::Read, |state, key| {
+            state.fill(&key, range, Urgency::Background(node))?;
             state.outdate_and_shed(&key, range, false);
             Ok(())
         })
@@ -294,9 +299,9 @@ impl Drop for Storage {
         if !home.range.is_empty() {
             state.settle(&home.range);
             // Nobody is left to tell if the device that has the latest bytes is gone.
-            let _ = crate::framework::insist(|| state.fill(&home, &home.range, Urgency::Blocking));
+            let _ = crate::framework::retry_wait(|| state.fill(&home, &home.range, Urgency::Blocking));
         }
-        // The producer's deleter comes last, since it may destroy a context that the sites borrow.
+        // The producer's deleter comes last, since it may destroy a context that the nodes borrow.
         let _last = state.room(&home).allocation.clone();
         state.rooms = Intervals::default();
     }

@@ -3,10 +3,10 @@
 use super::route::{End, Route};
 use super::within::copy_box;
 use crate::error::{Result, Status};
-use crate::framework::native::Pages;
 use crate::framework::{Fence, Place};
-use crate::memory::{Bridge, Engine, Lane};
-use crate::process;
+use crate::memory::{Bridge, Engine, Submission};
+use crate::sys::pages::Pages;
+use crate::sys::process;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -49,22 +49,26 @@ fn over_bridge(dst: &End, src: &End) -> Result<bool> {
         }
     }
     let Bridge::Open { imported, exported, size } = &*bridge else { return Ok(false) };
-    let on_bridge = |engine: &Arc<Engine>, work: &dyn Fn(&Lane, Place) -> Result| {
-        engine.on_lane(None, |lane| {
+    let on_bridge = |engine: &Arc<Engine>, work: &dyn Fn(&Submission, Place) -> Result| {
+        engine.submit(None, |submission| {
             if Arc::ptr_eq(engine, exporter) {
-                return work(lane, exported.place);
+                return work(submission, exported.place);
             }
-            // SAFETY: the buffer was imported into this lane's context, and the lock keeps it.
-            let hold = |hold| unsafe { lane.queue.hold_import(imported.place, hold) };
-            hold(true).and_then(|()| work(lane, imported.place).and(hold(false)))
+            // SAFETY: the buffer was imported into this submission's context, and the lock keeps it.
+            let hold = |hold| unsafe { submission.queue.hold_import(imported.place, hold) };
+            hold(true).and_then(|()| work(submission, imported.place).and(hold(false)))
         })
     };
     for packed in steps(dst.layout.size(), *size) {
-        on_bridge(src.engine, &|lane, bridge| {
-            src.layout.packed_at(packed.clone(), bridge).try_for_each(|(from, to)| copy_box(lane, &to, &from))
+        on_bridge(src.engine, &|submission, bridge| {
+            src.layout
+                .packed_at(packed.clone(), bridge)
+                .try_for_each(|(from, to)| copy_box(submission, &to, &from))
         })?;
-        on_bridge(dst.engine, &|lane, bridge| {
-            dst.layout.packed_at(packed.clone(), bridge).try_for_each(|(to, from)| copy_box(lane, &to, &from))
+        on_bridge(dst.engine, &|submission, bridge| {
+            dst.layout
+                .packed_at(packed.clone(), bridge)
+                .try_for_each(|(to, from)| copy_box(submission, &to, &from))
         })?;
     }
     Ok(true)
@@ -78,7 +82,7 @@ fn through_host(dst: &End, src: &End) -> Result {
     let traits = src.engine.device.traits;
     let (owner, guest) =
         if traits.pins_in_place || traits.shares_host_memory { (dst, src) } else { (src, dst) };
-    owner.engine.on_lane(None, |lender| {
+    owner.engine.submit(None, |lender| {
         let mut unpinned = None;
         let slots = match lender.staging(room) {
             Some(slots) => slots,
@@ -91,12 +95,12 @@ fn through_host(dst: &End, src: &End) -> Result {
             lender.share_staging(slots, guest.engine.device);
         }
         let slot = |packed: &Range<usize>| Place::Host(slots + packed.start % (step * RELAY_SLOTS));
-        src.engine.on_lane(None, |lane| {
+        src.engine.submit(None, |submission| {
             let download = |packed: Range<usize>| -> Result<(Range<usize>, Arc<dyn Fence>)> {
                 src.layout
                     .packed_at(packed.clone(), slot(&packed))
-                    .try_for_each(|(from, to)| copy_box(lane, &to, &from))?;
-                Ok((packed, lane.queue.record()?))
+                    .try_for_each(|(from, to)| copy_box(submission, &to, &from))?;
+                Ok((packed, submission.queue.record()?))
             };
             let mut ahead = steps(size, step).map(download);
             let mut arriving =

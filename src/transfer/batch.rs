@@ -7,10 +7,10 @@ use super::sides::Scratch;
 use crate::error::{Result, try_with_capacity};
 use crate::framework::native::bytes::{self, Stores, copy_here};
 use crate::framework::{Layout, Piece, Place, TABLE_BYTES_PER_PIECE, WIDEST_WORD};
-use crate::memory::{Engine, Lane, Use, ordered};
-use crate::process::PerProcess;
+use crate::memory::{Engine, Submission, Use, ordered};
 use crate::shard::Shard;
 use crate::sync::SpinLock;
+use crate::sys::process::PerProcess;
 use crate::trace;
 use std::cell::Cell;
 use std::ops::Range;
@@ -78,15 +78,16 @@ impl Trip {
                 self.copy_on_host(direction);
                 Ok(())
             }
-            Some(_) if engine.device.traits.shares_host_memory => engine.on_lane(None, |lane| {
+            Some(_) if engine.device.traits.shares_host_memory => engine.submit(None, |submission| {
                 self.parts(0..size).try_for_each(|(inner, host, _, size)| {
                     let (dst, src) = direction.arrange(inner, Place::Host(host));
-                    // SAFETY: both are valid until the lane has finished.
-                    unsafe { lane.queue.copy(dst, src, size) }
+                    // SAFETY: both are valid until the submission has finished.
+                    unsafe { submission.queue.copy(dst, src, size) }
                 })
             }),
-            Some(_) => engine
-                .on_lane(None, |lane| pipeline::run(lane, direction, size, self, &Scatter::new(lane, self))),
+            Some(_) => engine.submit(None, |submission| {
+                pipeline::run(submission, direction, size, self, &Scatter::new(submission, self))
+            }),
         };
         self.0.clear();
         result
@@ -124,14 +125,18 @@ struct Scatter<'a> {
 }
 
 impl<'a> Scatter<'a> {
-    fn new(lane: &Lane, trip: &'a Trip) -> Self {
+    fn new(submission: &Submission, trip: &'a Trip) -> Self {
         // Each piece of the pipeline may cut one span in two.
         let room = (trip.0.len() + trip.size() / pipeline::SMALLEST_GRANULE + 1) * TABLE_BYTES_PER_PIECE;
-        let table = lane.engine.device.traits.has_copy_kernels.then(|| lane.staging(room)).flatten();
+        let table =
+            submission.engine.device.traits.has_copy_kernels.then(|| submission.staging(room)).flatten();
         let is_aligned =
             || trip.0.iter().all(|span| (span.inner.address() | span.end).is_multiple_of(WIDEST_WORD));
-        let scratch =
-            if table.is_some() && !is_aligned() { Scratch::lease(lane, trip.size()) } else { Scratch::NONE };
+        let scratch = if table.is_some() && !is_aligned() {
+            Scratch::lease(submission, trip.size())
+        } else {
+            Scratch::NONE
+        };
         Self { trip, scratch, table: Cell::new(table.map(|table| table..table + room)) }
     }
 
@@ -143,11 +148,17 @@ impl<'a> Scatter<'a> {
 }
 
 impl DeviceSide for Scatter<'_> {
-    fn enqueue(&self, lane: &Lane, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
-        self.scratch.pass(lane, direction, staging, packed.len(), |between| {
+    fn enqueue(
+        &self,
+        submission: &Submission,
+        direction: Direction,
+        packed: Range<usize>,
+        staging: usize,
+    ) -> Result {
+        self.scratch.pass(submission, direction, staging, packed.len(), |between| {
             // SAFETY: the pipeline gave this call that much staging.
-            let mapped = |_| unsafe { lane.engine.context.expose(between, packed.len(), false) }.ok();
-            let mapped = lane.engine.device.traits.has_copy_kernels.then_some(()).and_then(mapped);
+            let mapped = |_| unsafe { submission.engine.context.expose(between, packed.len(), false) }.ok();
+            let mapped = submission.engine.device.traits.has_copy_kernels.then_some(()).and_then(mapped);
             let between = mapped.as_ref().map_or(between, |(address, _)| Place::device(*address));
             let piece = |(inner, _, offset, size)| {
                 let (dst, src) = direction.arrange(inner, between.after(offset));
@@ -155,11 +166,13 @@ impl DeviceSide for Scatter<'_> {
             };
             let mut pieces = self.trip.parts(packed.clone()).map(piece);
             let table = self.take_table(self.trip.count_parts(&packed)).filter(|_| between.host().is_none());
-            // SAFETY: spans, scratch and table are valid until the lane has finished.
+            // SAFETY: spans, scratch and table are valid until the submission has finished.
             unsafe {
                 match table {
-                    Some(table) => lane.queue.copy_list(&mut pieces, table),
-                    None => pieces.try_for_each(|piece| lane.queue.copy(piece.dst, piece.src, piece.size)),
+                    Some(table) => submission.queue.copy_list(&mut pieces, table),
+                    None => {
+                        pieces.try_for_each(|piece| submission.queue.copy(piece.dst, piece.src, piece.size))
+                    }
                 }
             }
         })

@@ -36,21 +36,21 @@ pub fn copy(engine: &Engine, direction: Direction, device: Place, host: usize, s
         // The device writes slowly to lines that this core has just read.
         Direction::Out => BOUNCE_BYTES / 8,
     };
-    engine.on_lane(None, |lane| {
+    engine.submit(None, |submission| {
         // Drivers start microseconds sooner on pinned memory.
-        let bounce = (size <= most).then(|| lane.bounce()).flatten();
+        let bounce = (size <= most).then(|| submission.bounce()).flatten();
         let (dst, src) = direction.arrange(device, Place::Host(bounce.unwrap_or(host)));
-        // SAFETY: the places are valid, and the bounce buffer is this lane's and large enough.
+        // SAFETY: the places are valid, and the bounce buffer is this submission's and large enough.
         unsafe {
             if let (Some(bounce), Direction::In) = (bounce, direction) {
                 (bounce as *mut u8).copy_from_nonoverlapping(host as *const u8, size);
             }
-            lane.queue.copy_now(dst, src, size)?;
+            submission.queue.copy_now(dst, src, size)?;
             if let (Some(bounce), Direction::Out) = (bounce, direction) {
                 (host as *mut u8).copy_from_nonoverlapping(bounce as *const u8, size);
             }
         }
-        lane.note_finished();
+        submission.note_finished();
         Ok(())
     })
 }

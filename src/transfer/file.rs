@@ -7,8 +7,8 @@ use crate::error::Result;
 use crate::framework::native::bytes::{COPY_THREADS, Stores};
 use crate::framework::{Layout, Place};
 use crate::memory::{Use, ordered};
-use crate::process::PerProcess;
 use crate::sync::Mutex;
+use crate::sys::process::PerProcess;
 use crate::{trace, workers};
 use once_cell::sync::OnceCell;
 use std::fs::File;
@@ -127,8 +127,14 @@ pub fn copy_file(direction: Direction, used: Use, descriptor: RawFd, offset: u64
     let _span = trace::span("transfer", size, || direction.arrange("from a file", "to a file").0.into());
     ordered(std::slice::from_ref(&used), None, || match place {
         Place::Host(host) => file.in_parallel(direction, host, size),
-        Place::Device { .. } => used.allocation.engine().on_lane(None, |lane| {
-            pipeline::run(lane, direction, size, &file, &DeviceBox::new(lane, Layout::linear(place, size)))
+        Place::Device { .. } => used.allocation.engine().submit(None, |submission| {
+            pipeline::run(
+                submission,
+                direction,
+                size,
+                &file,
+                &DeviceBox::new(submission, Layout::linear(place, size)),
+            )
         }),
     })?;
     let (dst, src) = direction.arrange(Some(used.allocation), None);

@@ -5,7 +5,7 @@ use super::within::copy_box;
 use super::{Direction, background, check_stream, pipeline};
 use crate::error::{Result, Status};
 use crate::framework::{Layout, Place};
-use crate::memory::{Engine, Lane, Use, ordered};
+use crate::memory::{Engine, Submission, Use, ordered};
 use crate::stream::Stream;
 use crate::trace;
 
@@ -29,7 +29,9 @@ pub fn fill(used: Use, pattern: &[u8], stream: Option<&Stream>) -> Result {
         Place::Host(_) => (Engine::native(), background(stream, uses, size)),
         Place::Device { .. } => (used.allocation.engine(), stream.map(Stream::timeline)),
     };
-    ordered(uses, on, || engine.on_lane(on, |lane| fill_on(lane, used.place(), size, shortest(pattern))))
+    ordered(uses, on, || {
+        engine.submit(on, |submission| fill_on(submission, used.place(), size, shortest(pattern)))
+    })
 }
 
 /// Halves a pattern that repeats itself, since drivers know only short ones.
@@ -44,15 +46,17 @@ fn shortest(mut pattern: &[u8]) -> &[u8] {
 }
 
 #[inline]
-fn fill_on(lane: &Lane, dst: Place, size: usize, pattern: &[u8]) -> Result {
+fn fill_on(submission: &Submission, dst: Place, size: usize, pattern: &[u8]) -> Result {
     // SAFETY: the range is in use until the work is over, and a multiple of the pattern.
-    match unsafe { lane.queue.fill(dst, size, pattern) } {
-        Err(error) if error.status() == Status::Unsupported => fill_by_doubling(lane, dst, size, pattern),
+    match unsafe { submission.queue.fill(dst, size, pattern) } {
+        Err(error) if error.status() == Status::Unsupported => {
+            fill_by_doubling(submission, dst, size, pattern)
+        }
         result => result,
     }
 }
 
-fn fill_by_doubling(lane: &Lane, dst: Place, size: usize, pattern: &[u8]) -> Result {
+fn fill_by_doubling(submission: &Submission, dst: Place, size: usize, pattern: &[u8]) -> Result {
     let repeats = (size.min(SEED) / pattern.len()).max(1);
     let source = Layout {
         place: Place::Host(pattern.as_ptr() as usize),
@@ -61,15 +65,15 @@ fn fill_by_doubling(lane: &Lane, dst: Place, size: usize, pattern: &[u8]) -> Res
     };
     let mut filled = source.size();
     pipeline::run(
-        lane,
+        submission,
         Direction::In,
         filled,
         &HostBox::new(source),
-        &DeviceBox::new(lane, Layout::linear(dst, filled)),
+        &DeviceBox::new(submission, Layout::linear(dst, filled)),
     )?;
     while filled < size {
         let step = filled.min(size - filled);
-        copy_box(lane, &Layout::linear(dst.after(filled), step), &Layout::linear(dst, step))?;
+        copy_box(submission, &Layout::linear(dst.after(filled), step), &Layout::linear(dst, step))?;
         filled += step;
     }
     Ok(())

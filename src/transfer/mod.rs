@@ -127,13 +127,13 @@ fn background<'a>(stream: Option<&'a Stream>, uses: &[Use], size: usize) -> Opti
 }
 
 /// A checked copy with its route.
-pub struct Copy<'a> {
+pub struct Transfer<'a> {
     dst: Side<'a>,
     src: Side<'a>,
     route: Route<'a>,
 }
 
-impl<'a> Copy<'a> {
+impl<'a> Transfer<'a> {
     /// Both sides have the same extent.
     #[inline(always)]
     pub fn new(mut dst: Side<'a>, mut src: Side<'a>) -> Self {
@@ -277,7 +277,7 @@ pub unsafe fn copy_with_caller(
     // SAFETY: the caller's promise is the same.
     let outer = unsafe { Side::callers(Layout::linear(Place::Host(host), used.range.len())) };
     let (dst, src) = direction.arrange(Side::of(used), outer);
-    Copy::new(dst, src).start(stream)
+    Transfer::new(dst, src).start(stream)
 }
 
 /// Between two ranges of one size.
@@ -296,6 +296,6 @@ pub fn copy_linear(dst: Use, src: Use, stream: Option<&Stream>) -> Result {
             // SAFETY: both ranges are apart and of this queue's device, and their uses are recorded.
             ordered(&[src, dst], Some(on), || unsafe { on.queue().copy(to, from, size) })
         }
-        _ => Copy::new(Side::of(dst), Side::of(src)).start(stream),
+        _ => Transfer::new(Side::of(dst), Side::of(src)).start(stream),
     }
 }

@@ -7,13 +7,13 @@
 
 use super::Direction;
 use crate::error::{Error, Result};
-use crate::framework::native::Pages;
 use crate::framework::native::bytes::{COPY_THREADS, Stores, publish};
-use crate::framework::{Fence, insist};
-use crate::memory::{LARGEST_STAGING, Lane};
+use crate::framework::{Fence, retry_wait};
+use crate::memory::{LARGEST_STAGING, Submission};
 use crate::shard::Padded;
 use crate::sync::{Backoff, poll};
-use crate::workers::{self, Crew};
+use crate::sys::pages::Pages;
+use crate::workers::{self, HelperGroup};
 use once_cell::sync::OnceCell;
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -28,7 +28,7 @@ const SMALLEST_RING: usize = 2 << 20;
 /// Each thread must have this much to do.
 const BYTES_PER_THREAD: usize = 64 << 10;
 /// More threads than the bus needs slow it down: their bursts take its share of memory, and it runs at
-/// half speed on lines that they still cache. So the crew has this size, unless it falls behind.
+/// half speed on lines that they still cache. So the group has this size, unless it falls behind.
 const USUAL_THREADS: usize = 8;
 const MORE_THREADS: usize = 12;
 /// A long upload is packed with ordinary stores while it is this far ahead of the bus. They have then
@@ -47,7 +47,13 @@ pub trait HostSide: Sync {
 
 pub trait DeviceSide {
     /// Queues the copy of these packed bytes from staging, or for `Out` to it.
-    fn enqueue(&self, lane: &Lane, direction: Direction, packed: Range<usize>, staging: usize) -> Result;
+    fn enqueue(
+        &self,
+        submission: &Submission,
+        direction: Direction,
+        packed: Range<usize>,
+        staging: usize,
+    ) -> Result;
 }
 
 /// What the threads share. Counts are in granules.
@@ -135,11 +141,11 @@ impl Ring<'_> {
     }
 }
 
-struct Leader<'a, 'lane> {
+struct Leader<'a, 'queue> {
     ring: &'a Ring<'a>,
-    lane: &'a Lane<'lane>,
+    submission: &'a Submission<'queue>,
     device: &'a dyn DeviceSide,
-    crew: &'a Crew<'a>,
+    group: &'a HelperGroup<'a>,
     threads: usize,
     /// Granules below this are copied on the host's side.
     copied: usize,
@@ -158,7 +164,7 @@ impl Leader<'_, '_> {
     /// pieces, but the first and last cannot overlap with copying; so they grow, and shrink again.
     fn next_piece(&self) -> Option<usize> {
         let (ring, slots) = (self.ring, self.ring.slots.len());
-        let smallest = self.lane.engine.device.traits.worthwhile_copy.div_ceil(ring.granule);
+        let smallest = self.submission.engine.device.traits.worthwhile_copy.div_ceil(ring.granule);
         let largest =
             if self.is_upload() { LARGEST_PIECE } else { LARGEST_PIECE.min(16 * smallest * ring.granule) };
         let largest = (largest / ring.granule).min(if slots < ring.count { slots / 4 } else { slots });
@@ -176,12 +182,12 @@ impl Leader<'_, '_> {
     fn invite(&self) {
         let ring = self.ring;
         let left = ring.bytes(ring.claimed.0.load(Relaxed)..ring.count).len();
-        ring.surplus.store((self.crew.helpers() + 1).saturating_sub(self.threads), Relaxed);
-        self.crew.invite(self.threads.min(left / BYTES_PER_THREAD).saturating_sub(1));
+        ring.surplus.store((self.group.helpers() + 1).saturating_sub(self.threads), Relaxed);
+        self.group.invite(self.threads.min(left / BYTES_PER_THREAD).saturating_sub(1));
     }
 
     /// Called as a fence passes.
-    fn resize_crew(&mut self) {
+    fn resize_group(&mut self) {
         let ring = self.ring;
         let (is_behind, is_ahead) = match ring.direction {
             Direction::In => (self.in_flight.len() < 2, self.in_flight.len() > 2),
@@ -194,15 +200,15 @@ impl Leader<'_, '_> {
     fn enqueue(&mut self, end: usize) -> Result {
         let (ring, slots) = (self.ring, self.ring.slots.len());
         self.device.enqueue(
-            self.lane,
+            self.submission,
             ring.direction,
             ring.bytes(self.queued..end),
             ring.staging(self.queued),
         )?;
         if !self.is_upload() {
-            self.in_flight.push_back((end, self.lane.queue.record()?));
+            self.in_flight.push_back((end, self.submission.queue.record()?));
         } else if self.queued + slots < ring.count {
-            self.in_flight.push_back((ring.count.min(end + slots), self.lane.queue.record()?));
+            self.in_flight.push_back((ring.count.min(end + slots), self.submission.queue.record()?));
         }
         self.queued = end;
         Ok(())
@@ -210,7 +216,7 @@ impl Leader<'_, '_> {
 
     fn retire(&mut self) {
         if let Some((open, _)) = self.in_flight.pop_front() {
-            self.resize_crew();
+            self.resize_group();
             self.ring.open.0.store(open, Release);
             self.invite();
         }
@@ -235,20 +241,20 @@ impl Leader<'_, '_> {
             }
             let piece = self.next_piece();
             // While threads have nothing to copy, news of the bus matters more than a longer queue.
-            let is_starved = ring.backlog() <= self.crew.helpers();
+            let is_starved = ring.backlog() <= self.group.helpers();
             let fence = self.in_flight.front().map(|(_, fence)| fence);
             if (piece.is_none() || is_starved) && fence.map_or(Ok(false), |fence| fence.is_done())? {
                 self.retire();
             } else if let Some(end) = piece {
                 self.enqueue(end)?;
-            } else if (fence.is_none() || self.crew.helpers() < ENOUGH_HELPERS) && ring.copy_one() {
+            } else if (fence.is_none() || self.group.helpers() < ENOUGH_HELPERS) && ring.copy_one() {
             } else if let Some(fence) =
                 fence.filter(|_| !self.is_upload() || self.copied == ring.open.0.load(Relaxed))
             {
                 fence.wait()?;
                 self.retire();
             } else {
-                self.crew.check();
+                self.group.check();
                 backoff.pause();
                 continue;
             }
@@ -259,7 +265,7 @@ impl Leader<'_, '_> {
 
 /// Returns when the host's side is done with. An upload may leave its last pieces in the queue.
 pub fn run(
-    lane: &Lane,
+    submission: &Submission,
     direction: Direction,
     size: usize,
     host: &dyn HostSide,
@@ -270,7 +276,7 @@ pub fn run(
     // Concurrent transfers settle for less, and when staging runs out, for ordinary memory.
     let mut rooms = [wanted, wanted / 4].into_iter().filter(|room| *room == size || *room >= SMALLEST_RING);
     let mut unpinned = None;
-    let (address, room) = match rooms.find_map(|room| Some((lane.staging(room)?, room))) {
+    let (address, room) = match rooms.find_map(|room| Some((submission.staging(room)?, room))) {
         Some(staging) => staging,
         None => (unpinned.insert(Pages::map(size.min(SMALLEST_RING))?).address(), size.min(SMALLEST_RING)),
     };
@@ -289,13 +295,13 @@ pub fn run(
         surplus: 0.into(),
         failure: OnceCell::new(),
     };
-    let result = workers::with_crew(&|| ring.help(), |crew| {
+    let result = workers::with_helpers(&|| ring.help(), |group| {
         let threads = ring.fewest_threads();
         let mut leader = Leader {
             ring: &ring,
-            lane,
+            submission,
             device,
-            crew,
+            group,
             threads,
             copied: 0,
             queued: 0,
@@ -305,10 +311,10 @@ pub fn run(
         leader.lead().inspect_err(|error| drop(ring.failure.set(error.clone())))
     });
     if unpinned.is_some() {
-        return result.and(insist(|| lane.queue.finish()));
+        return result.and(retry_wait(|| submission.queue.finish()));
     }
     if direction == Direction::Out && result.is_ok() {
-        lane.note_finished();
+        submission.note_finished();
     }
     result
 }

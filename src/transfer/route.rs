@@ -4,7 +4,7 @@ use super::sides::{DeviceBox, HostBox};
 use super::{Direction, across, direct, pipeline, within};
 use crate::error::{Result, Status};
 use crate::framework::{Layout, Space};
-use crate::memory::{Allocation, Engine, Lane};
+use crate::memory::{Allocation, Engine, Submission};
 use crate::stream::Timeline;
 use std::sync::Arc;
 
@@ -94,12 +94,12 @@ impl<'a> Route<'a> {
     pub fn run(&self, on: Option<&Timeline>) -> Result {
         let (dst, src) = (&self.dst.layout, &self.src.layout);
         match self.way {
-            Way::Within(engine) => engine.on_lane(on, |lane| within::move_box(lane, dst, src)),
+            Way::Within(engine) => engine.submit(on, |submission| within::move_box(submission, dst, src)),
             Way::Bus(engine, direction) => {
                 if on.is_none() && !direct::suits(engine, dst) && !self.reaches_host(engine, direction) {
                     return self.run_staged(None);
                 }
-                match engine.on_lane(on, |lane| within::copy_last(lane, dst, src)) {
+                match engine.submit(on, |submission| within::copy_last(submission, dst, src)) {
                     Err(error) if error.status() == Status::Unsupported && on.is_none() => {
                         self.run_staged(None)
                     }
@@ -111,7 +111,7 @@ impl<'a> Route<'a> {
                 let engine = if is_on_source { self.src.engine } else { self.dst.engine };
                 let [to, from] = [&self.dst, &self.src].map(|end| (&*end.engine.context, end.layout.place));
                 // SAFETY: both ends stay valid until the work is over.
-                engine.on_lane(on, |lane| unsafe { lane.queue.copy_between(to, from, dst.size()) })
+                engine.submit(on, |submission| unsafe { submission.queue.copy_between(to, from, dst.size()) })
             }
             Way::Across => across::copy(&self.dst, &self.src),
         }
@@ -125,9 +125,15 @@ impl<'a> Route<'a> {
             _ => (Engine::native(), Direction::In),
         };
         let (inner, outer) = direction.arrange(self.dst.layout, self.src.layout);
-        let stage = |lane: &Lane| {
-            pipeline::run(lane, direction, inner.size(), &HostBox::new(outer), &DeviceBox::new(lane, inner))
+        let stage = |submission: &Submission| {
+            pipeline::run(
+                submission,
+                direction,
+                inner.size(),
+                &HostBox::new(outer),
+                &DeviceBox::new(submission, inner),
+            )
         };
-        engine.on_lane(on, stage)
+        engine.submit(on, stage)
     }
 }

@@ -1,4 +1,4 @@
-//! Boxes as the two sides of the pipeline. Their layouts are valid until the lane's work is over.
+//! Boxes as the two sides of the pipeline. Their layouts are valid until the submission's work is over.
 
 use super::Direction;
 use super::pipeline::{DeviceSide, HostSide, LARGEST_PIECE};
@@ -6,7 +6,7 @@ use super::within::copy_box;
 use crate::error::Result;
 use crate::framework::native::bytes::{Stores, copy_rows_here};
 use crate::framework::{Layout, Place, WIDEST_WORD};
-use crate::memory::Lane;
+use crate::memory::Submission;
 use std::ops::Range;
 
 pub struct HostBox(Layout);
@@ -35,16 +35,16 @@ impl Scratch {
     pub const NONE: Self = Self(None);
 
     /// For a transfer of `size` bytes. A device that is full does without.
-    pub fn lease(lane: &Lane, size: usize) -> Self {
-        let has_bus = !lane.engine.device.traits.shares_host_memory;
-        Self(has_bus.then(|| lane.scratch(size.min(LARGEST_PIECE)).ok()).flatten())
+    pub fn lease(submission: &Submission, size: usize) -> Self {
+        let has_bus = !submission.engine.device.traits.shares_host_memory;
+        Self(has_bus.then(|| submission.scratch(size.min(LARGEST_PIECE)).ok()).flatten())
     }
 
     /// Moves `size` bytes to or from staging. `rearrange` copies between their packed form, at the
     /// place it is given, and where they belong.
     pub fn pass(
         &self,
-        lane: &Lane,
+        submission: &Submission,
         direction: Direction,
         staging: usize,
         size: usize,
@@ -54,8 +54,8 @@ impl Scratch {
         let (dst, src) =
             direction.arrange(Layout::linear(scratch, size), Layout::linear(Place::Host(staging), size));
         match direction {
-            Direction::In => copy_box(lane, &dst, &src).and_then(|()| rearrange(scratch)),
-            Direction::Out => rearrange(scratch).and_then(|()| copy_box(lane, &dst, &src)),
+            Direction::In => copy_box(submission, &dst, &src).and_then(|()| rearrange(scratch)),
+            Direction::Out => rearrange(scratch).and_then(|()| copy_box(submission, &dst, &src)),
         }
     }
 }
@@ -66,21 +66,30 @@ pub struct DeviceBox {
 }
 
 impl DeviceBox {
-    pub fn new(lane: &Lane, layout: Layout) -> Self {
+    pub fn new(submission: &Submission, layout: Layout) -> Self {
         let layout = layout.simplified();
         let all_bits = layout.place.address() | layout.extent[0] | layout.pitch[0] | layout.pitch[1];
         let is_direct = layout.is_linear()
-            || (lane.engine.device.traits.has_copy_kernels && all_bits.is_multiple_of(WIDEST_WORD));
-        Self { scratch: if is_direct { Scratch::NONE } else { Scratch::lease(lane, layout.size()) }, layout }
+            || (submission.engine.device.traits.has_copy_kernels && all_bits.is_multiple_of(WIDEST_WORD));
+        Self {
+            scratch: if is_direct { Scratch::NONE } else { Scratch::lease(submission, layout.size()) },
+            layout,
+        }
     }
 }
 
 impl DeviceSide for DeviceBox {
-    fn enqueue(&self, lane: &Lane, direction: Direction, packed: Range<usize>, staging: usize) -> Result {
-        self.scratch.pass(lane, direction, staging, packed.len(), |between| {
+    fn enqueue(
+        &self,
+        submission: &Submission,
+        direction: Direction,
+        packed: Range<usize>,
+        staging: usize,
+    ) -> Result {
+        self.scratch.pass(submission, direction, staging, packed.len(), |between| {
             self.layout.packed_at(packed.clone(), between).try_for_each(|(part, staged)| {
                 let (dst, src) = direction.arrange(part, staged);
-                copy_box(lane, &dst, &src)
+                copy_box(submission, &dst, &src)
             })
         })
     }

@@ -4,7 +4,7 @@
 //! writes is therefore received as an integer.
 
 use crate::error::{Error, Result, Status};
-use crate::framework::library::{Library, function_table};
+use crate::sys::library::{Library, function_table};
 use cuda_driver_sys::*;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 

@@ -10,9 +10,9 @@ mod program;
 mod queue;
 
 use super::catalog::Driver;
-use super::library::{Loaded, text};
 use super::{Buffer, Context, Device, DeviceType, Framework, Owner, Traits};
 use crate::error::Result;
+use crate::sys::library::{Loaded, text};
 use api::{Api, cu};
 use context::{CudaContext, Handle};
 use cuda_driver_sys::{CUcontext, CUdevice, CUdevice_attribute::*, CUuuid};

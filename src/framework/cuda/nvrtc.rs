@@ -1,7 +1,7 @@
 //! Compiling CUDA C with NVRTC, which is loaded at run time.
 
 use crate::error::Result;
-use crate::framework::library::{Library, Loaded, function_table, text};
+use crate::sys::library::{Library, Loaded, function_table, text};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};

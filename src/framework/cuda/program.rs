@@ -5,11 +5,11 @@ use super::context::Handle;
 use super::queue::CudaQueue;
 use super::{image, nvrtc};
 use crate::error::Result;
-use crate::framework::library::text;
 use crate::framework::program::clean_source;
 use crate::framework::{
     Arg, Function, Grid, Language, Limits, Owner, Parameter, Program, Queue, Signature, concrete,
 };
+use crate::sys::library::text;
 use cuda_driver_sys::{CUdevice_attribute::*, CUfunction_attribute::*, CUresult::*, *};
 use smallvec::SmallVec;
 use std::ffi::{CStr, c_void};

@@ -143,10 +143,10 @@ impl Launch {
         let (next, is_shared) = (AtomicUsize::new(0), AtomicBool::new(false));
         let claim = || Some(next.fetch_add(1, Relaxed)).filter(|tile| *tile < tiles);
         // A helper without room for its frame leaves its tiles to the others.
-        workers::with_crew(&|| drop(self.work(&tiling, claim)), |crew| {
+        workers::with_helpers(&|| drop(self.work(&tiling, claim)), |group| {
             let share_if_worth = |seconds: f32| {
                 if seconds > WORTH_SHARING_SECONDS && !is_shared.swap(true, Relaxed) {
-                    crew.invite(tiles - 1);
+                    group.invite(tiles - 1);
                 }
             };
             share_if_worth(expected);

@@ -2,16 +2,15 @@
 
 pub mod bytes;
 mod function;
-mod pages;
 mod queue;
 
 pub use function::{NativeFn, from_function};
-pub use pages::Pages;
 
 use super::catalog::Driver;
 use super::{Buffer, Context, Device, DeviceType, Framework, Language, Owner, Pace, Place, Program, Queue};
 use super::{Space, Traits};
 use crate::error::Result;
+use crate::sys::pages::{self, Pages};
 use once_cell::race::OnceBox;
 use std::sync::Arc;
 
@@ -83,7 +82,7 @@ impl Context for Native {
     }
 
     fn allocate(&self, _space: Space, size: usize) -> Result<Buffer> {
-        Pages::map(size).map(Pages::into_buffer)
+        Pages::map(size).map(Buffer::of_pages)
     }
 
     fn reaches(&self, _host: usize, _size: usize) -> bool {

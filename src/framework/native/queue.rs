@@ -2,9 +2,9 @@
 
 use super::bytes;
 use crate::error::{Error, Result, catch_panic};
-use crate::framework::{Fence, Layout, Place, Queue, concrete, insist};
-use crate::process;
-use crate::sync::{Bell, SpinLock};
+use crate::framework::{Fence, Layout, Place, Queue, concrete, retry_wait};
+use crate::sync::{Notifier, SpinLock};
+use crate::sys::process;
 use once_cell::sync::OnceCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -25,8 +25,8 @@ struct Backlog {
     is_closed: AtomicBool,
     /// The first job that failed, by its number.
     failure: OnceCell<(u64, Error)>,
-    has_work: Bell,
-    has_progress: Bell,
+    has_work: Notifier,
+    has_progress: Notifier,
 }
 
 impl Backlog {
@@ -39,7 +39,7 @@ impl Backlog {
                 let _ = self.failure.set((number, error));
             }
             self.finished.store(number, SeqCst);
-            self.has_progress.ring_all();
+            self.has_progress.notify_all();
         }
     }
 
@@ -90,7 +90,7 @@ impl NativeQueue {
         jobs.push_back(job);
         backlog.queued.fetch_add(1, SeqCst);
         drop(jobs);
-        backlog.has_work.ring_one();
+        backlog.has_work.notify_one();
         Ok(())
     }
 
@@ -151,7 +151,7 @@ impl Queue for NativeQueue {
 
     fn wait(&self, fence: &Arc<dyn Fence>) -> Result<bool> {
         let fence = fence.clone();
-        self.submit(move || insist(|| fence.wait())).map(|()| true)
+        self.submit(move || retry_wait(|| fence.wait())).map(|()| true)
     }
 
     fn is_idle(&self) -> bool {
@@ -169,7 +169,7 @@ impl Drop for NativeQueue {
     fn drop(&mut self) {
         if let (Some(backlog), Some(thread)) = (&self.backlog, self.thread.take()) {
             backlog.is_closed.store(true, SeqCst);
-            backlog.has_work.ring_one();
+            backlog.has_work.notify_one();
             if thread.thread().id() != std::thread::current().id() {
                 // The thread catches its jobs' panics.
                 let _ = thread.join();

@@ -1,7 +1,7 @@
 //! The functions of `libOpenCL.so.1` that Coaster calls: OpenCL 1.2.
 
 use crate::error::{Error, Result, Status};
-use crate::framework::library::{Library, text};
+use crate::sys::library::{Library, text};
 use opencl_sys::cl_function_types::*;
 use opencl_sys::*;
 use std::ffi::c_void;
@@ -18,7 +18,7 @@ impl<F> Required for Option<F> {
 
 macro_rules! table {
     ($($name:ident: $signature:ty,)*) => {
-        crate::framework::library::function_table!(Api { $($name: <$signature as Required>::Function,)* });
+        crate::sys::library::function_table!(Api { $($name: <$signature as Required>::Function,)* });
     };
 }
 

@@ -5,10 +5,11 @@ use super::api::{self, Api, Object, cl, cl_info, cl_make};
 use super::import::Importer;
 use super::queue::ClQueue;
 use crate::error::Result;
-use crate::framework::native::{Native, Pages};
+use crate::framework::native::Native;
 use crate::framework::{
     ALIGNMENT, Buffer, Context, Device, Language, Owner, Pace, Place, Program, Queue, Space,
 };
+use crate::sys::pages::Pages;
 use once_cell::sync::OnceCell;
 use opencl_sys::*;
 use parking_lot::RwLock;
@@ -124,7 +125,7 @@ impl ClContext {
                 api,
                 clEnqueueWriteBuffer(queue, buffer.raw(), CL_FALSE, 0, 1, source, 0, null(), null_mut())
             )?;
-            crate::framework::insist(|| cl!(api, clFinish(queue)))?;
+            crate::framework::retry_wait(|| cl!(api, clFinish(queue)))?;
         }
         Ok(Buffer { place: Place::device(buffer.raw() as usize), _owner: Box::new(buffer) })
     }
@@ -170,7 +171,7 @@ impl Context for ClContext {
         match space {
             Space::Device => self.allocate_on_device(size),
             Space::Pinned if self.device().traits.shares_host_memory => {
-                Pages::map(size).map(Pages::into_buffer)
+                Pages::map(size).map(Buffer::of_pages)
             }
             Space::Pinned => self.allocate_mapped(size, 0),
         }

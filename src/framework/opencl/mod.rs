@@ -10,9 +10,9 @@ mod rectangle;
 mod side_effects;
 
 use super::catalog::Driver;
-use super::library::{Library, Loaded};
 use super::{Context, Device, DeviceType, Framework, Traits};
 use crate::error::Result;
+use crate::sys::library::{Library, Loaded};
 use api::{Api, cl_info, cl_make};
 use once_cell::sync::OnceCell;
 use opencl_sys::*;
@@ -56,7 +56,7 @@ fn load() -> Result<System> {
     if devices.iter().any(|device| device.platform_name == "Oclgrind") {
         api::take_turns();
     }
-    crate::process::at_exit(api::note_exit);
+    crate::sys::process::at_exit(api::note_exit);
     Ok(System { library, api, platforms, contexts: vec![OnceCell::new(); devices.len()], devices })
 }
 

@@ -33,7 +33,7 @@ pub fn build(shared: Arc<Shared>, code: &[u8], options: &str) -> Result<Arc<dyn 
         });
         // The compiler has just registered its own exit handlers, and ours must run before them.
         static AFTER_COMPILER: std::sync::Once = std::sync::Once::new();
-        AFTER_COMPILER.call_once(|| crate::process::at_exit(api::note_exit));
+        AFTER_COMPILER.call_once(|| crate::sys::process::at_exit(api::note_exit));
         match built {
             Ok(()) => Ok(Arc::new(ClProgram { program, shared })),
             Err(why) if why.status() == Status::Build => {

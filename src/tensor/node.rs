@@ -4,9 +4,9 @@ use super::storage::{RoomKey, Storage};
 use crate::error::{Result, Status};
 use crate::framework::Space;
 use crate::memory::{Block, Engine, PoolOwner, Request};
-use crate::process::PerProcess;
 use crate::stream::{Point, Stream};
 use crate::sync::Mutex;
+use crate::sys::process::PerProcess;
 use once_cell::sync::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -24,7 +24,7 @@ type Listed = (Weak<Storage>, Range<usize>);
 /// A room that is being evicted, and the point behind its copies.
 type Leaving = (Weak<Storage>, RoomKey, Point);
 
-pub struct Site {
+pub struct MemoryNode {
     /// Oldest first. A use only stamps its room, which is listed anew when it comes up for eviction.
     pub(super) rooms: Mutex<BTreeMap<Listing, Listed>>,
     /// Evictions whose copy runs on `thread`, and whose room goes once that has succeeded.
@@ -37,22 +37,22 @@ pub struct Site {
     pub(super) is_departing: AtomicBool,
     /// It only holds what others have evicted.
     pub(super) is_spill: bool,
-    spill: OnceCell<Arc<Site>>,
+    spill: OnceCell<Arc<MemoryNode>>,
     inbound: OnceCell<Stream>,
     outbound: OnceCell<Stream>,
     thread: OnceCell<Stream>,
     pub pool: PoolOwner,
 }
 
-static SITES: PerProcess<Mutex<Vec<Weak<Site>>>> = PerProcess::new();
+static NODES: PerProcess<Mutex<Vec<Weak<MemoryNode>>>> = PerProcess::new();
 
-impl Site {
+impl MemoryNode {
     pub fn new(engine: Arc<Engine>, limit: Option<usize>) -> Arc<Self> {
-        let site = Self::build(engine, limit, false);
-        let mut sites = SITES.get().lock();
-        sites.retain(|site| site.strong_count() > 0);
-        sites.push(Arc::downgrade(&site));
-        site
+        let node = Self::build(engine, limit, false);
+        let mut nodes = NODES.get().lock();
+        nodes.retain(|node| node.strong_count() > 0);
+        nodes.push(Arc::downgrade(&node));
+        node
     }
 
     fn build(engine: Arc<Engine>, limit: Option<usize>, is_spill: bool) -> Arc<Self> {
@@ -92,7 +92,7 @@ impl Site {
         })
     }
 
-    /// Tells sites apart for as long as they live.
+    /// Tells nodes apart for as long as they live.
     #[inline]
     pub(super) fn id(&self) -> usize {
         std::ptr::from_ref(self) as usize
@@ -106,7 +106,7 @@ impl Site {
         now
     }
 
-    /// Host memory for this site's tensors, outside its limit.
+    /// Host memory for this node's tensors, outside its limit.
     pub(super) fn spill(&self) -> &Arc<Self> {
         self.spill.get_or_init(|| Self::build(Engine::native().clone(), None, true))
     }
@@ -141,7 +141,7 @@ impl Site {
         }
     }
 
-    /// Evicts one room: this site's, or if the device itself is full, another's on it.
+    /// Evicts one room: this node's, or if the device itself is full, another's on it.
     fn make_room(self: &Arc<Self>, size: usize) -> Result<bool> {
         if self.evict_oldest()? {
             return Ok(true);
@@ -149,9 +149,9 @@ impl Site {
         if self.engine().device.traits.shares_host_memory || !self.pool.is_within_limit(size) {
             return Ok(false);
         }
-        let sites: Vec<_> = SITES.get().lock().iter().filter_map(Weak::upgrade).collect();
-        let mut neighbours = sites.iter().filter(|site| Arc::ptr_eq(site.engine(), self.engine()));
-        neighbours.try_fold(false, |has_evicted, site| Ok(has_evicted || site.evict_oldest()?))
+        let nodes: Vec<_> = NODES.get().lock().iter().filter_map(Weak::upgrade).collect();
+        let mut neighbours = nodes.iter().filter(|node| Arc::ptr_eq(node.engine(), self.engine()));
+        neighbours.try_fold(false, |has_evicted, node| Ok(has_evicted || node.evict_oldest()?))
     }
 
     pub fn synchronize(self: &Arc<Self>) -> Result {

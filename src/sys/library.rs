@@ -1,7 +1,7 @@
 //! Loading a driver at run time.
 
 use crate::error::Result;
-use crate::process;
+use crate::sys::process;
 use once_cell::sync::OnceCell;
 use std::error::Error;
 use std::ffi::{CStr, OsStr};
@@ -43,14 +43,14 @@ macro_rules! function_table {
         }
 
         impl $table {
-            pub fn load(library: &$crate::framework::library::Library) -> $crate::error::Result<Self> {
+            pub fn load(library: &$crate::sys::library::Library) -> $crate::error::Result<Self> {
                 // SAFETY: each signature is the one in the library's header.
                 unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
             }
         }
     };
 }
-pub(super) use function_table;
+pub(crate) use function_table;
 
 /// A driver that is loaded once, and refused to the children of a process that has started it.
 pub struct Loaded<T> {

@@ -26,7 +26,7 @@ pub fn prepare() {
 
     // A static link may share the hook with the program's own Rust code, whose panics still print.
     let print = std::panic::take_hook();
-    let source_folder = file!().trim_end_matches("process.rs");
+    let source_folder = file!().trim_end_matches("sys/process.rs");
     std::panic::set_hook(Box::new(move |panic| {
         if cfg!(test) || !panic.location().is_some_and(|at| at.file().starts_with(source_folder)) {
             print(panic);

@@ -1,7 +1,6 @@
 //! Zeroed host memory, straight from the kernel.
 
 use crate::error::Result;
-use crate::framework::{Buffer, Place};
 use crate::workers;
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -9,6 +8,13 @@ const HUGE_PAGE: usize = 2 << 20;
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` only reads.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Leaves this memory out of forked children, so that a fork neither copies it nor makes it
+/// copy-on-write under a device. Only for memory whose address the program never gets.
+pub fn hide_from_children(address: usize, size: usize) {
+    // SAFETY: the advice changes nothing in this process.
+    unsafe { libc::madvise(address as *mut _, size, libc::MADV_DONTFORK) };
 }
 
 pub struct Pages {
@@ -49,10 +55,6 @@ impl Pages {
             }
         });
         self
-    }
-
-    pub fn into_buffer(self) -> Buffer {
-        Buffer { place: Place::Host(self.address), _owner: Box::new(self) }
     }
 
     pub fn address(&self) -> usize {

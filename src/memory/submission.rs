@@ -1,9 +1,9 @@
 //! The queue that one operation runs on, and the temporary memory that it needs there.
 
 use super::Engine;
-use super::heap::{Heap, Patience, Spot};
+use super::heap::{Heap, Location, WaitMode};
 use crate::error::Result;
-use crate::framework::{Buffer, Device, Framework, Pace, Place, Queue, Space, insist, native};
+use crate::framework::{Buffer, Device, Framework, Pace, Place, Queue, Space, native, retry_wait};
 use crate::stream::{Point, Points, Timeline};
 use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +18,7 @@ const STAGING_ALIGNMENT: usize = 4096;
 const PENDING_SCRATCH: usize = 256 << 20;
 
 /// A heap, and the place and size of a block from it.
-type Lease<'a> = (&'a Heap, Spot, usize);
+type Lease<'a> = (&'a Heap, Location, usize);
 
 /// A queue for one blocking call at a time, so that none waits behind unrelated work.
 pub(super) struct SpareQueue {
@@ -26,7 +26,7 @@ pub(super) struct SpareQueue {
     bounce: OnceCell<Option<Buffer>>,
 }
 
-pub struct Lane<'a> {
+pub struct Submission<'a> {
     pub engine: &'a Engine,
     pub queue: &'a dyn Queue,
     /// None if the caller waits for the work.
@@ -53,10 +53,10 @@ impl Engine {
 
     /// Runs `work` on `timeline`, which is this engine's; without one, on a spare queue to its end.
     #[inline(always)]
-    pub fn on_lane<R>(
+    pub fn submit<R>(
         &self,
         timeline: Option<&Timeline>,
-        work: impl FnOnce(&Lane) -> Result<R>,
+        work: impl FnOnce(&Submission) -> Result<R>,
     ) -> Result<R> {
         let is_native = self.device.framework == Framework::Native;
         let spare = if timeline.is_none() && !is_native { Some(self.take_spare_queue()?) } else { None };
@@ -66,12 +66,16 @@ impl Engine {
             (None, None) => native::inline_queue(),
         };
         let (is_finished, leases) = Default::default();
-        let lane = Lane { engine: self, queue, timeline, spare: spare.as_deref(), is_finished, leases };
-        let result = work(&lane);
+        let submission =
+            Submission { engine: self, queue, timeline, spare: spare.as_deref(), is_finished, leases };
+        let result = work(&submission);
         // Also after a failure: what was queued before it still uses the caller's memory.
-        let finished =
-            if timeline.is_some() || lane.is_finished.get() { Ok(()) } else { insist(|| queue.finish()) };
-        drop(lane);
+        let finished = if timeline.is_some() || submission.is_finished.get() {
+            Ok(())
+        } else {
+            retry_wait(|| queue.finish())
+        };
+        drop(submission);
         if let Some(queue) = spare {
             self.spare_queues.lock().push(queue);
         }
@@ -79,7 +83,7 @@ impl Engine {
     }
 }
 
-impl<'a> Lane<'a> {
+impl<'a> Submission<'a> {
     pub fn is_blocking(&self) -> bool {
         self.timeline.is_none()
     }
@@ -89,7 +93,7 @@ impl<'a> Lane<'a> {
         self.is_finished.set(true);
     }
 
-    /// `BOUNCE_BYTES` of pinned memory that come with a blocking lane, and cost nothing to get.
+    /// `BOUNCE_BYTES` of pinned memory that come with a blocking submission, and cost nothing to get.
     #[inline]
     pub fn bounce(&self) -> Option<usize> {
         let pin = || {
@@ -99,33 +103,33 @@ impl<'a> Lane<'a> {
         self.spare?.bounce.get_or_init(pin).as_ref().map(|buffer| buffer.place.address())
     }
 
-    /// Never waits for other streams, which may themselves be waiting for this lane.
+    /// Never waits for other streams, which may themselves be waiting for this submission.
     fn lease(&self, heap: &'a Heap, size: usize) -> Result<Place> {
-        let grant = heap.allocate(size, Patience::Poll).or_else(|error| {
-            self.wait_for_own_work().ok_or(error).and_then(|()| heap.allocate(size, Patience::Poll))
+        let suballocation = heap.allocate(size, WaitMode::Poll).or_else(|error| {
+            self.wait_for_own_work().ok_or(error).and_then(|()| heap.allocate(size, WaitMode::Poll))
         })?;
-        self.leases.borrow_mut().push((heap, grant.spot, size));
-        Ok(heap.place(grant.spot))
+        self.leases.borrow_mut().push((heap, suballocation.location, size));
+        Ok(heap.place(suballocation.location))
     }
 
     fn wait_for_own_work(&self) -> Option<()> {
         self.timeline?.now().wait().ok()
     }
 
-    /// Device memory until the lane's work is over.
+    /// Device memory until the submission's work is over.
     pub fn scratch(&self, size: usize) -> Result<Place> {
         let scratch = &self.engine.scratch;
         if scratch.deferred_bytes() > PENDING_SCRATCH {
-            scratch.reap(Patience::Poll);
+            scratch.reap(WaitMode::Poll);
             (scratch.deferred_bytes() > PENDING_SCRATCH).then(|| self.wait_for_own_work());
         }
         self.lease(scratch, size).or_else(|_| {
-            self.engine.trim_pools(Patience::Poll);
+            self.engine.trim_pools(WaitMode::Poll);
             self.lease(scratch, size)
         })
     }
 
-    /// Pinned memory until the lane's work is over, if any is left.
+    /// Pinned memory until the submission's work is over, if any is left.
     pub fn staging(&self, size: usize) -> Option<usize> {
         self.lease(&self.engine.staging, size.next_multiple_of(STAGING_ALIGNMENT)).ok().map(Place::address)
     }
@@ -136,7 +140,7 @@ impl<'a> Lane<'a> {
     }
 }
 
-impl Drop for Lane<'_> {
+impl Drop for Submission<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if !self.leases.get_mut().is_empty() {
@@ -145,16 +149,16 @@ impl Drop for Lane<'_> {
     }
 }
 
-impl Lane<'_> {
+impl Submission<'_> {
     fn end_leases(&mut self) {
-        while let Some((heap, spot, size)) = self.leases.get_mut().pop() {
+        while let Some((heap, location, size)) = self.leases.get_mut().pop() {
             match self.timeline {
                 // Deferred even on the device: the next user must not wait behind this stream.
-                Some(timeline) => heap.defer(spot, size, timeline.now(), Points::default()),
+                Some(timeline) => heap.defer(location, size, timeline.now(), Points::default()),
                 // Deferred so that the next transfer gets other lines: a device writes less than half as
                 // fast to those that a core still has in its cache.
-                None if heap.is_host => heap.defer(spot, size, Point::NONE, Points::default()),
-                None => heap.free(spot, size, Points::default()),
+                None if heap.is_host => heap.defer(location, size, Point::NONE, Points::default()),
+                None => heap.free(location, size, Points::default()),
             }
         }
     }
