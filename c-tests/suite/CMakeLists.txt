@@ -1,8 +1,6 @@
-add_executable(coaster_suite
-  suite.c json.c model.c export_table.c
-  devices.c memory.c pools.c sync.c copies.c strided.c batches.c files.c streams.c ordering.c raw.c
-  contexts.c shortages.c tensors.c windows.c prefetch.c eviction.c launches.c programs.c dlpack.c
-  tools.c lifetimes.c exports.c model_memory.c model_tensors.c model_loans.c scale.c)
+file(GLOB suite_sources CONFIGURE_DEPENDS *.c)
+list(FILTER suite_sources EXCLUDE REGEX "/stress[^/]*$")
+add_executable(coaster_suite ${suite_sources})
 add_executable(coaster_stress suite.c stress.c stress_steps.c)
 target_link_libraries(coaster_suite PRIVATE test_main)
 target_link_libraries(coaster_stress PRIVATE test_main)
