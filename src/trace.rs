@@ -1,7 +1,7 @@
 //! `COASTER_TRACE=file`: a timeline in the Chrome trace format, which Perfetto opens.
 
 use crate::sync::SleepingMutex;
-use crate::sys::process;
+use crate::sys::thread;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -73,7 +73,7 @@ impl Drop for Span {
             && let Some(trace) = TRACE.lock().as_mut()
         {
             let event = serde_json::json!({
-                "ph": "X", "cat": self.category, "name": self.name, "pid": pid, "tid": process::thread_id(),
+                "ph": "X", "cat": self.category, "name": self.name, "pid": pid, "tid": thread::id(),
                 "ts": self.start.duration_since(trace.origin).as_nanos() as f64 / 1e3,
                 "dur": duration.as_nanos() as f64 / 1e3,
                 "args": { "bytes": self.bytes },

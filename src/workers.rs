@@ -9,18 +9,19 @@
 
 use crate::sync::{Backoff, SpinLock, poll};
 use crate::sys::process::{self, PerProcess};
-use once_cell::race::{OnceBox, OnceNonZeroUsize};
+use once_cell::race::OnceBox;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::thread::Thread;
 use std::time::Duration;
+
+pub use crate::sys::machine::cores;
 
 /// How long a helper looks for more work before it sleeps: about the time that waking it takes.
 pub const LINGER: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
 struct Team {
-    cores: OnceNonZeroUsize,
     board: SpinLock<Vec<Posting>>,
     /// The places on the board, so that idle helpers can watch without its lock.
     open_places: AtomicUsize,
@@ -47,11 +48,6 @@ struct Posting {
 }
 
 static TEAM: PerProcess<Team> = PerProcess::new();
-
-/// The cores that the process may use, by affinity and quota.
-pub fn cores() -> usize {
-    TEAM.get().cores.get_or_init(process::count_cores).get()
-}
 
 impl Team {
     fn workers(&self) -> &[Worker] {

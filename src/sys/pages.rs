@@ -1,9 +1,14 @@
 //! Zeroed host memory, straight from the kernel.
 
+use super::{machine, thread};
 use crate::error::Result;
-use crate::workers;
+use crate::sync::assert_may_block;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const HUGE_PAGE: usize = 2 << 20;
+/// Makes a huge page of shared memory, even where those are off by default. Since Linux 6.1.
+const MADV_COLLAPSE: i32 = 25;
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` only reads.
@@ -13,8 +18,21 @@ pub fn page_size() -> usize {
 /// Leaves this memory out of forked children, so that a fork neither copies it nor makes it
 /// copy-on-write under a device. Only for memory whose address the program never gets.
 pub fn hide_from_children(address: usize, size: usize) {
-    // SAFETY: the advice changes nothing in this process.
-    unsafe { libc::madvise(address as *mut _, size, libc::MADV_DONTFORK) };
+    advise(address, size, libc::MADV_DONTFORK);
+}
+
+fn advise(address: usize, size: usize, advice: i32) {
+    // SAFETY: none of this file's advice changes a byte that this process sees, taken or declined.
+    unsafe { libc::madvise(address as *mut _, size, advice) };
+}
+
+/// # Safety
+/// With `MAP_FIXED`, the addresses are the caller's own and unused.
+unsafe fn map_anonymous(address: usize, size: usize, flags: i32) -> std::io::Result<usize> {
+    assert_may_block();
+    // SAFETY: the new mapping replaces nothing that is in use.
+    let mapping = unsafe { libc::mmap(address as _, size, READ_WRITE, flags | libc::MAP_ANONYMOUS, -1, 0) };
+    if mapping == libc::MAP_FAILED { Err(std::io::Error::last_os_error()) } else { Ok(mapping as usize) }
 }
 
 pub struct Pages {
@@ -25,40 +43,73 @@ pub struct Pages {
 }
 
 impl Pages {
-    /// Huge pages make first touches, copies and pinning several times faster.
+    /// Private memory. Huge pages make first touches, copies and pinning several times faster.
     pub fn map(size: usize) -> Result<Self> {
         let alignment = if size >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let mapped = size.saturating_add(alignment - 1);
-        let (access, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE,
-        );
-        // SAFETY: a new anonymous mapping touches nothing that exists.
-        let mapping = unsafe { libc::mmap(std::ptr::null_mut(), mapped, access, flags, -1, 0) };
-        let cause = std::io::Error::last_os_error();
-        ensure!(mapping != libc::MAP_FAILED, OutOfMemory, "cannot map {size} bytes of host memory: {cause}");
-        let address = (mapping as usize).next_multiple_of(alignment);
+        // SAFETY: the kernel chooses the addresses.
+        let mapping = unsafe { map_anonymous(0, mapped, libc::MAP_PRIVATE | libc::MAP_NORESERVE) }
+            .map_err(|cause| error!(OutOfMemory, "cannot map {size} bytes of host memory: {cause}"))?;
         if size >= HUGE_PAGE {
-            // SAFETY: advice about our own mapping; a kernel that declines it changes nothing.
-            unsafe { libc::madvise(mapping, mapped, libc::MADV_HUGEPAGE) };
+            advise(mapping, mapped, libc::MADV_HUGEPAGE);
         }
-        Ok(Self { mapping: mapping as usize, mapped, address, size })
+        Ok(Self { mapping, mapped, address: mapping.next_multiple_of(alignment), size })
+    }
+
+    /// Committed memory that a fork shares with the child. It is never copied and never copy-on-write,
+    /// so a device that has pinned it keeps seeing the parent's bytes.
+    #[allow(dead_code)]
+    pub fn map_shared(size: usize) -> Result<Self> {
+        // Huge pages need the mapping itself to start at an aligned address.
+        let pages = Self::map(size)?;
+        // SAFETY: the addresses were reserved just now.
+        unsafe { map_anonymous(pages.address, size, libc::MAP_SHARED | libc::MAP_FIXED) }
+            .map_err(|cause| error!(OutOfMemory, "cannot map {size} bytes of shared memory: {cause}"))?;
+        pages.commit(true);
+        Ok(pages)
     }
 
     /// Has all cores fault the pages in, which a driver that pins them would do on one.
+    #[allow(dead_code)]
     pub fn committed(self) -> Self {
-        let step = page_size();
-        workers::for_each(self.size.div_ceil(HUGE_PAGE), usize::MAX, |index| {
-            for offset in (index * HUGE_PAGE..self.size.min((index + 1) * HUGE_PAGE)).step_by(step) {
-                // SAFETY: inside the mapping, which holds only zeros and is not shared yet.
-                unsafe { ((self.address + offset) as *mut u8).write_volatile(0) };
+        self.commit(false);
+        self
+    }
+
+    /// See `hide_from_children`.
+    pub fn hidden_from_children(self) -> Self {
+        hide_from_children(self.mapping, self.mapped);
+        self
+    }
+
+    fn commit(&self, is_shared: bool) {
+        // SAFETY: each address is inside the mapping, which holds only zeros and has no user yet.
+        let touch = |address: usize| unsafe { (address as *mut u8).write_volatile(0) };
+        let (next, end) = (AtomicUsize::new(self.address), self.address + self.size);
+        let threads = machine::cores().min(self.size / HUGE_PAGE);
+        thread::run_on_several(threads, &|| {
+            loop {
+                let start = next.fetch_add(HUGE_PAGE, Relaxed);
+                if start >= end {
+                    return;
+                }
+                if is_shared && start + HUGE_PAGE <= end {
+                    // The kernel collapses only a range that has a page.
+                    touch(start);
+                    advise(start, HUGE_PAGE, MADV_COLLAPSE);
+                }
+                (start..end.min(start + HUGE_PAGE)).step_by(page_size()).for_each(touch);
             }
         });
-        self
     }
 
     pub fn address(&self) -> usize {
         self.address
+    }
+
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the mapping is initialized, and this layer gives the address of its own pages to nobody.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.size) }
     }
 }
 

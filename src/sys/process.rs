@@ -1,11 +1,12 @@
 //! Living inside someone else's process: forks, exit, signals, panics and settings.
 #![allow(unsafe_code)]
 
-use crate::error::{Result, catch_panic};
+use crate::error::catch_panic;
 use std::marker::PhantomData;
-use std::num::NonZero;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
+
+pub use super::thread::spawn;
 
 static EPOCH: AtomicU32 = AtomicU32::new(0);
 
@@ -89,52 +90,6 @@ pub fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
-/// Lets this thread run wherever the main thread may, and not just where its creator is pinned.
-fn unpin() {
-    // SAFETY: the set is plain data of the size given.
-    unsafe {
-        let mut cores: libc::cpu_set_t = std::mem::zeroed();
-        if libc::sched_getaffinity(libc::getpid(), size_of_val(&cores), &mut cores) == 0 {
-            libc::sched_setaffinity(0, size_of_val(&cores), &cores);
-        }
-    }
-}
-
-/// The cores that the library's threads may use, by the main thread's affinity and the quota.
-pub fn count_cores() -> NonZero<usize> {
-    let count = || std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
-    let (sender, receiver) = std::sync::mpsc::channel();
-    let asked = (!is_main_thread())
-        .then(|| spawn("coaster-count", move || _ = sender.send(count())).ok()?.join().ok());
-    asked.and_then(|_| receiver.try_recv().ok()).unwrap_or_else(count)
-}
-
-fn is_main_thread() -> bool {
-    thread_id().cast_unsigned() == std::process::id()
-}
-
-/// Starts a thread that leaves the process's signals to the program's own threads.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
-    // Native kernels run on these threads, and C code expects the usual stack.
-    let builder = std::thread::Builder::new().name(name.into()).stack_size(8 << 20);
-    // SAFETY: the sets are plain data, and the caller's mask is put back once it has been inherited.
-    let thread = unsafe {
-        let (mut blocked, mut callers) = std::mem::zeroed();
-        libc::sigfillset(&mut blocked);
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGPROF] {
-            libc::sigdelset(&mut blocked, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut callers);
-        let thread = builder.spawn(|| {
-            unpin();
-            work();
-        });
-        libc::pthread_sigmask(libc::SIG_SETMASK, &callers, std::ptr::null_mut());
-        thread
-    };
-    thread.map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))
-}
-
 /// An environment variable, trimmed and in lower case. Empty counts as unset.
 pub fn setting(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().trim().to_lowercase();
@@ -144,11 +99,6 @@ pub fn setting(name: &str) -> Option<String> {
 /// An environment variable that turns something on or off.
 pub fn switch(name: &str) -> Option<bool> {
     setting(name).map(|value| !matches!(value.as_str(), "0" | "off" | "no" | "false"))
-}
-
-pub fn thread_id() -> i32 {
-    // SAFETY: the call takes nothing and cannot fail.
-    unsafe { libc::syscall(libc::SYS_gettid) as i32 }
 }
 
 /// Runs `handler` at exit ahead of every `atexit` handler, even those registered later, since the C
@@ -161,7 +111,7 @@ pub fn before_exit_handlers(handler: extern "C" fn()) {
         }
     }
     thread_local!(static FIRST: OnDrop = const { OnDrop(std::cell::Cell::new(None)) });
-    if is_main_thread() {
+    if super::thread::is_main() {
         let _ = FIRST.try_with(|first| first.0.set(Some(handler)));
     }
 }

@@ -10,7 +10,8 @@ use super::catalog::Driver;
 use super::{Buffer, Context, Device, DeviceType, Framework, Language, Owner, Pace, Place, Program, Queue};
 use super::{Space, Traits};
 use crate::error::Result;
-use crate::sys::pages::{self, Pages};
+use crate::sys::machine;
+use crate::sys::pages::Pages;
 use once_cell::race::OnceBox;
 use std::sync::Arc;
 
@@ -19,19 +20,18 @@ pub struct Native;
 pub fn device() -> &'static Device {
     static DEVICE: OnceBox<Device> = OnceBox::new();
     DEVICE.get_or_init(|| {
-        // SAFETY: `sysconf` only reads.
-        let memory_bytes = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize * pages::page_size();
+        let memory_bytes = machine::memory_bytes();
         Box::new(Device {
             framework: Framework::Native,
             index: 0,
             kind: DeviceType::Cpu,
             platform: 0,
             ordinal: 0,
-            compute_units: crate::workers::cores() as u64,
+            compute_units: machine::cores() as u64,
             memory_bytes,
             max_alloc_bytes: memory_bytes,
             raw: 0,
-            name: processor_name().unwrap_or_else(|| "CPU".into()),
+            name: machine::processor_name().unwrap_or_else(|| "CPU".into()),
             platform_name: "Native".into(),
             uuid: None,
             traits: Traits {
@@ -45,13 +45,6 @@ pub fn device() -> &'static Device {
             },
         })
     })
-}
-
-fn processor_name() -> Option<String> {
-    use std::io::BufRead;
-    let lines = std::io::BufReader::new(std::fs::File::open("/proc/cpuinfo").ok()?).lines();
-    let line = lines.map_while(|line| line.ok()).find(|line| line.starts_with("model name"))?;
-    Some(line.split_once(':')?.1.trim().to_owned())
 }
 
 impl Driver for Native {

@@ -1,0 +1,16 @@
+//! Numbers that tell one process, or one copy of the library, from another.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+/// Differs between forked siblings, and neither blocks nor fails. Not for secrets.
+#[allow(dead_code)]
+pub fn random_u32() -> u32 {
+    let mut noise = 0u64;
+    // Unlike the C library's wrapper, the system call is no cancellation point.
+    // SAFETY: writes at most the bytes of `noise`.
+    unsafe { libc::syscall(libc::SYS_getrandom, &raw mut noise, size_of_val(&noise), libc::GRND_NONBLOCK) };
+    // The rest serves where the kernel declines, as it does early in a boot.
+    let mut hasher = DefaultHasher::new();
+    (noise, std::process::id(), std::time::Instant::now(), random_u32 as fn() -> u32).hash(&mut hasher);
+    hasher.finish() as u32
+}

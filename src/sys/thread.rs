@@ -1,0 +1,105 @@
+//! The library's own threads, and cancellation of the program's.
+
+use super::signals::with_signals_blocked;
+use crate::error::Result;
+use crate::sync::assert_may_block;
+use std::ffi::{c_int, c_void};
+use std::io::{Error as IoError, Result as IoResult};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr::{null, null_mut};
+use std::thread::JoinHandle;
+
+pub fn id() -> i32 {
+    // SAFETY: the call takes nothing and cannot fail.
+    unsafe { libc::syscall(libc::SYS_gettid) as i32 }
+}
+
+pub fn is_main() -> bool {
+    id().cast_unsigned() == std::process::id()
+}
+
+/// Keeps a `pthread_cancel` pending until `work` is over, since it would unwind through the library.
+///
+/// It stands around whatever may reach a cancellation point on a thread of the program: files, sleeps,
+/// joins, driver calls and the program's own callbacks. Locks and condition variables have none.
+#[inline]
+pub fn uncancellable<R>(work: impl FnOnce() -> R) -> R {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
+    }
+    struct Restore(c_int);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            pthread_setcancelstate(self.0, &mut 0);
+        }
+    }
+    let mut previous = Restore(0);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous.0);
+    work()
+}
+
+/// Lets this thread run wherever the main thread may, and not just where its creator is pinned.
+fn unpin() {
+    // SAFETY: the set is plain data of the size given.
+    unsafe {
+        let mut cores: libc::cpu_set_t = std::mem::zeroed();
+        if libc::sched_getaffinity(libc::getpid(), size_of_val(&cores), &mut cores) == 0 {
+            libc::sched_setaffinity(0, size_of_val(&cores), &cores);
+        }
+    }
+}
+
+/// Starts a thread that leaves the process's signals to the program's own threads.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    // Native kernels run on these threads, and C code expects the usual stack.
+    let builder = std::thread::Builder::new().name(name.into()).stack_size(8 << 20);
+    let start = || {
+        unpin();
+        work();
+    };
+    with_signals_blocked(|| builder.spawn(start))
+        .map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))
+}
+
+/// Runs `here` on this thread and `there` on a new one, and waits for both. Without a new thread,
+/// `here` still runs.
+///
+/// A thread of the standard library starts by taking the dynamic loader's lock. Waiting for one would
+/// hang a call that comes from the constructor of a plugin.
+fn run_beside<R: Send>(here: impl FnOnce(), there: impl FnOnce() -> R + Send) -> IoResult<R> {
+    extern "C" fn start(task: *mut c_void) -> *mut c_void {
+        unpin();
+        // SAFETY: this is the task below, which outlives the thread.
+        unsafe { (*task.cast::<&mut dyn FnMut()>())() };
+        null_mut()
+    }
+    assert_may_block();
+    let (mut there, mut outcome, mut thread) = (Some(there), None, 0);
+    let mut task: &mut dyn FnMut() = &mut || outcome = there.take().map(AssertUnwindSafe).map(catch_unwind);
+    let task = (&raw mut task).cast();
+    // SAFETY: what the task uses is `Send`, and nothing unwinds before the thread is joined.
+    let code = with_signals_blocked(|| unsafe { libc::pthread_create(&mut thread, null(), start, task) });
+    let own_outcome = catch_unwind(AssertUnwindSafe(here));
+    if code == 0 {
+        // SAFETY: the thread was started, and is joined once.
+        uncancellable(|| unsafe { libc::pthread_join(thread, null_mut()) });
+    }
+    own_outcome.unwrap_or_else(|panic| resume_unwind(panic));
+    let outcome = outcome.ok_or(IoError::from_raw_os_error(code))?;
+    Ok(outcome.unwrap_or_else(|panic| resume_unwind(panic)))
+}
+
+/// Runs `work` on a new thread, and waits for it.
+pub(super) fn run_on_another<R: Send>(work: impl FnOnce() -> R + Send) -> IoResult<R> {
+    run_beside(|| (), work)
+}
+
+/// Runs `work` on this thread and on new ones, up to `count` in all, and waits for them.
+pub(super) fn run_on_several(count: usize, work: &(dyn Fn() + Sync)) {
+    if count <= 1 {
+        return work();
+    }
+    // Threads that cannot be started leave their share to the others.
+    let _ = run_beside(|| run_on_several(count - count / 2, work), || run_on_several(count / 2, work));
+}
