@@ -44,6 +44,8 @@ pub struct Engine {
     pub(super) bounce_attempts: AtomicUsize,
     last_mid_sized_copy: SpinLock<Option<Instant>>,
     default_stream: OnceCell<Option<Stream>>,
+    whole_device: OnceCell<Option<Stream>>,
+    zeroing_stream: OnceCell<Stream>,
     pub streams: Arc<StreamSet>,
     stream_count: Arc<AtomicUsize>,
     /// The pools that have an owner.
@@ -75,6 +77,8 @@ impl Engine {
             bounce_attempts: 0.into(),
             last_mid_sized_copy: SpinLock::default(),
             default_stream: OnceCell::new(),
+            whole_device: OnceCell::new(),
+            zeroing_stream: OnceCell::new(),
             streams: Arc::default(),
             stream_count: Arc::default(),
             pools: Mutex::default(),
@@ -114,12 +118,30 @@ impl Engine {
         Stream::new(self.context.clone(), queue, self.stream_count.clone(), set.clone())
     }
 
+    /// A stream that does not count among the program's, whose number decides how often they are fenced.
+    fn own_stream(&self, queue: Box<dyn Queue>, set: &Arc<StreamSet>) -> Result<Stream> {
+        Stream::new(self.context.clone(), queue, Arc::default(), set.clone())
+    }
+
     /// Where callers that name no stream put their own work, if the framework has such a place.
     pub fn default_timeline(&self) -> Result<Option<&Timeline>> {
-        let open = |queue| Stream::new(self.context.clone(), queue, Arc::default(), self.streams.clone());
-        let stream =
-            self.default_stream.get_or_try_init(|| self.context.default_queue().map(open).transpose())?;
-        Ok(stream.as_ref().map(Stream::timeline))
+        let open = || self.context.default_queue().map(|queue| self.own_stream(queue, &self.streams));
+        Ok(self.default_stream.get_or_try_init(|| open().transpose())?.as_ref().map(Stream::timeline))
+    }
+
+    /// Stands for every stream of the context, if the framework can wait for them all. It is in a set
+    /// of its own, so that synchronizing a backend does not wait for other people's work.
+    #[allow(dead_code)]
+    pub fn whole_device(&self) -> Result<Option<&Timeline>> {
+        let open = || self.context.whole_device_queue().map(|queue| self.own_stream(queue, &Arc::default()));
+        Ok(self.whole_device.get_or_try_init(|| open().transpose())?.as_ref().map(Stream::timeline))
+    }
+
+    /// Where memory is zeroed when that must not happen on its first user's stream.
+    #[allow(dead_code)]
+    pub fn zeroing_timeline(&self) -> Result<&Timeline> {
+        let open = || self.own_stream(self.context.new_queue(Pace::Background)?, &self.streams);
+        self.zeroing_stream.get_or_try_init(open).map(Stream::timeline)
     }
 
     /// Notes a mid-sized copy, and tells whether it is the first for a while.
@@ -150,7 +172,10 @@ impl Engine {
 
     /// Returns the engine's own idle memory to the driver.
     pub fn trim(&self) {
+        // Graphs give their memory back through this.
+        self.context.finish_releases();
         self.release_idle(WaitMode::Poll);
+        self.context.finish_releases();
     }
 
     pub(super) fn trim_pools(&self, wait_mode: WaitMode) {
@@ -161,6 +186,13 @@ impl Engine {
     /// Returns all idle memory on the device to the driver, for a pool that it refused.
     pub(super) fn trim_all(&self) {
         self.trim_pools(WaitMode::Wait);
+        self.release_idle(WaitMode::Wait);
+    }
+}
+
+impl Drop for Engine {
+    /// Leaves nothing to release, since the program may destroy a context that it lent.
+    fn drop(&mut self) {
         self.release_idle(WaitMode::Wait);
     }
 }

@@ -4,25 +4,19 @@
 //! a device whose buffers cannot be divided, get a whole buffer, so that a small block never pins a
 //! large buffer. Freed device memory is reused at once, with the point that its next owner must wait
 //! for; host memory, and memory with several such points, is deferred until its work is over.
-#![allow(unsafe_code)]
+
+mod buffers;
+mod freeing;
 
 use super::arena::{Arena, LARGEST_SLAB};
-use super::store::{Chunk, Deferred, Store};
+use super::store::Store;
 use crate::error::{Result, Status};
-use crate::framework::{ALIGNMENT, Context, Device, Framework, Place, Space, native};
+use crate::framework::{Context, Framework, Place, Space, native};
 use crate::shard::{PerShard, SHARDS, Shard, my_index};
-use crate::stream::{Point, Points};
+use crate::stream::Point;
 use crate::sync::{Mutex, rank};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
-
-/// The unit in which drivers and the kernel hand out large memory.
-const PAGE: usize = 2 << 20;
-const USUAL_SLAB: usize = 16 << 20;
-/// Idle whole buffers may add this much to twice the peak.
-const IDLE_ALLOWANCE: usize = 64 << 20;
-const DEFERRAL_ALLOWANCE: usize = 256 << 20;
-const DEFERRALS_PER_REAP: usize = 256;
 
 /// Where in a heap a block is.
 #[derive(Clone, Copy)]
@@ -54,15 +48,6 @@ pub enum WaitMode {
     Poll,
 }
 
-impl WaitMode {
-    fn outlasts(self, point: Point) -> bool {
-        if self == Self::Wait {
-            point.settle();
-        }
-        self == Self::Wait || point.is_over()
-    }
-}
-
 #[derive(Clone, Copy)]
 pub enum Policy {
     /// Slabs grow with the heap. The limit is the device's own unless one is given.
@@ -80,6 +65,8 @@ pub struct Heap {
     arena_shards: AtomicU32,
     store: Mutex<Store, { rank::HEAP }>,
     pub reserved: AtomicUsize,
+    /// Bytes that are no longer reserved, but that the context has yet to give back to the driver.
+    releasing: Arc<AtomicUsize>,
     pub driver_allocations: AtomicUsize,
     policy: Policy,
     limit: usize,
@@ -104,6 +91,7 @@ impl Heap {
             arena_shards: 0.into(),
             store: Mutex::default(),
             reserved: 0.into(),
+            releasing: Arc::default(),
             driver_allocations: 0.into(),
             policy,
             limit,
@@ -113,26 +101,6 @@ impl Heap {
         };
         heap.rescale();
         heap
-    }
-
-    /// Large enough to keep driver calls rare, and small enough that the last one wastes little.
-    fn slab_size(&self) -> usize {
-        if let Policy::Fixed { slab, .. } = self.policy {
-            return slab;
-        }
-        let share =
-            self.reserved.load(Relaxed) / 32 / self.arena_shards.load(Relaxed).count_ones().max(1) as usize;
-        let size = share.clamp(USUAL_SLAB, LARGEST_SLAB).min(self.limit / 32);
-        size - size % if size >= PAGE { PAGE } else { ALIGNMENT }
-    }
-
-    fn rescale(&self) {
-        let divides_up_to = match self.policy {
-            Policy::Fixed { slab, .. } => slab,
-            _ if self.is_host || self.context.device().traits.is_divisible => self.slab_size() / 4,
-            _ => 0,
-        };
-        self.divides_up_to.store(divides_up_to, Relaxed);
     }
 
     #[inline(always)]
@@ -191,258 +159,72 @@ impl Heap {
         Some(Suballocation { location: Location { address, ..Location::NOWHERE }, pending, is_zeroed: false })
     }
 
+    /// Like `reuse`, after taking back the freed memory whose work is over.
+    fn reclaim_and_reuse(&self, size: usize, wait_mode: WaitMode) -> Option<Suballocation> {
+        self.reclaim(wait_mode);
+        self.reuse(size)
+    }
+
     /// A range of any arena that `may_lend`.
     fn borrow(&self, size: usize, may_lend: impl Fn(&Arena) -> bool) -> Option<Suballocation> {
-        self.arena_shards().filter(|_| size <= LARGEST_SLAB).find_map(|index| {
+        if size > LARGEST_SLAB {
+            return None;
+        }
+        self.arena_shards().find_map(|index| {
             let mut shard = Shard::lock(index);
-            self.arenas
-                .get(&mut shard)
-                .as_deref()
-                .is_some_and(&may_lend)
-                .then(|| self.cut(&mut shard, size))?
+            let arena = self.arenas.get(&mut shard).as_deref()?;
+            if may_lend(arena) { self.cut(&mut shard, size) } else { None }
         })
     }
 
-    /// `size` is not 0.
+    /// Tries each source of memory, from the cheapest to the dearest. `size` is not 0.
     pub fn allocate(&self, size: usize, wait_mode: WaitMode) -> Result<Suballocation> {
         ensure!(size <= self.capacity(), OutOfMemory, "{}", self.why_too_large(size));
-        let tidied = |wait_mode| {
-            self.reap(wait_mode);
-            self.merge_strays(wait_mode);
-            self.reuse(size)
-        };
-        // Borrowing saves memory but shares a lock, so only a well-stocked arena lends at first.
-        let slab = self.slab_size();
-        let has_plenty = |arena: &Arena| arena.size - arena.used > slab.max(arena.size / 8);
-        let borrowed = || self.divides(size).then(|| self.borrow(size, has_plenty))?;
-        if let Some(suballocation) = self.reuse(size).or_else(|| tidied(WaitMode::Poll)).or_else(borrowed) {
-            return Ok(suballocation);
+        if let Some(found) = self.find_cached(size) {
+            return Ok(found);
         }
-        while wait_mode == WaitMode::Wait
-            && let Some(oldest) = self.excess_deferral()
-        {
-            oldest.settle();
-            self.take_back(oldest);
-            if let Some(suballocation) = tidied(WaitMode::Poll) {
-                return Ok(suballocation);
+        // Where memory is freed faster than its work runs, waiting keeps the heap from growing for ever.
+        while wait_mode == WaitMode::Wait && self.wait_for_excess_deferral() {
+            if let Some(found) = self.reclaim_and_reuse(size, WaitMode::Poll) {
+                return Ok(found);
             }
         }
         match self.grow(size) {
-            Err(error) if error.status() == Status::OutOfMemory => {}
-            result => return result,
+            Err(error) if error.status() == Status::OutOfMemory => self.allocate_in_shortage(size, wait_mode),
+            result => result,
         }
-        let anywhere = || self.borrow(size, |_| true);
-        if let Some(suballocation) = anywhere().or_else(|| tidied(wait_mode)).or_else(anywhere) {
-            return Ok(suballocation);
+    }
+
+    fn find_cached(&self, size: usize) -> Option<Suballocation> {
+        let found = self.reuse(size).or_else(|| self.reclaim_and_reuse(size, WaitMode::Poll));
+        if found.is_some() || !self.divides(size) {
+            return found;
+        }
+        // Borrowing saves memory but shares a lock, so only an arena with much to spare lends.
+        let slab = self.slab_size();
+        self.borrow(size, |arena| arena.size - arena.used > slab.max(arena.size / 8))
+    }
+
+    fn allocate_in_shortage(&self, size: usize, wait_mode: WaitMode) -> Result<Suballocation> {
+        if let Some(found) = self.borrow(size, |_| true) {
+            return Ok(found);
+        }
+        self.finish_releases(wait_mode);
+        if let Some(found) = self.reclaim_and_reuse(size, wait_mode).or_else(|| self.borrow(size, |_| true)) {
+            return Ok(found);
         }
         self.trim(wait_mode);
+        // A buffer of the exact size may fit where a slab or a rounded one does not.
         self.grow(size).or_else(|_| self.add_whole(size, size))
-    }
-
-    /// What to wait for rather than grow, where memory is freed faster than its work runs.
-    fn excess_deferral(&self) -> Option<Point> {
-        let store = self.store.lock();
-        let is_excess = store.deferred_bytes > DEFERRAL_ALLOWANCE.max(self.reserved.load(Relaxed) / 2);
-        is_excess.then(|| store.deferred_points().first().copied()).flatten()
-    }
-
-    #[cold]
-    fn why_too_large(&self, size: usize) -> String {
-        let what = if self.limit < self.largest { "the memory limit" } else { "the largest buffer" };
-        format!("{size} bytes is more than {what} of {} bytes on {}", self.capacity(), self.context.device())
-    }
-
-    /// Rounded up so that similar requests can share a buffer, unless that would eat into a limit.
-    fn whole_size(&self, size: usize) -> usize {
-        let is_limited = matches!(self.policy, Policy::Growing { limit: Some(_) });
-        let step = if is_limited { 0 } else { (1 << size.ilog2() >> 3).min(PAGE) };
-        size.next_multiple_of(step.max(ALIGNMENT)).min(self.capacity())
-    }
-
-    fn grow(&self, size: usize) -> Result<Suballocation> {
-        if !self.divides(size) {
-            let mut store = self.store.lock();
-            store.peak_bytes =
-                store.peak_bytes.max(self.reserved.load(Relaxed).saturating_sub(store.idle_bytes) + size);
-            let kept_bytes = store.peak_bytes + IDLE_ALLOWANCE;
-            let surplus = store.take_oldest(kept_bytes);
-            drop(store);
-            self.release_idle_wholes(surplus, WaitMode::Poll);
-            return self.add_whole(size, self.whole_size(size));
-        }
-        // An arena starts small, and doubles until its slabs have the full size.
-        let held = self.arenas.get(&mut Shard::lock(self.home())).as_ref().map_or(0, |arena| arena.size);
-        let slab = match self.policy {
-            Policy::Fixed { slab, .. } => slab,
-            Policy::Growing { .. } => held.max(4 * size).next_multiple_of(PAGE).min(self.slab_size()),
-        };
-        let slab = slab.max(size.next_multiple_of(ALIGNMENT));
-        let address = self.reserve(size, slab)?;
-        self.arena_shards.fetch_or(1 << self.home(), Relaxed);
-        let mut shard = Shard::lock(self.home());
-        if !self.arenas.get(&mut shard).get_or_insert_default().add_slab(address, slab) {
-            drop(shard);
-            self.release(address);
-        } else if let Some(suballocation) = self.cut(&mut shard, size) {
-            return Ok(suballocation);
-        }
-        Err(error!(OutOfMemory, "no host memory to keep track of another allocation"))
-    }
-
-    fn add_whole(&self, size: usize, rounded: usize) -> Result<Suballocation> {
-        let location = Location { address: self.reserve(size, rounded)?, ..Location::NOWHERE };
-        Ok(Suballocation {
-            location,
-            pending: Point::NONE,
-            is_zeroed: self.context.device().framework == Framework::Native,
-        })
-    }
-
-    /// Takes `size` bytes from the driver, for a request of `asked` bytes.
-    fn reserve(&self, asked: usize, size: usize) -> Result<usize> {
-        let (limit, device) = (self.limit, self.context.device());
-        let claim =
-            self.reserved.fetch_update(Relaxed, Relaxed, |held| (size <= limit - held).then(|| held + size));
-        claim.map_err(|held| {
-            error!(
-                OutOfMemory,
-                "no room for {asked} bytes on {device}: {held} of the limit of {limit} are taken"
-            )
-        })?;
-        let buffer = self.context.allocate(self.space, size).map_err(|error| {
-            self.reserved.fetch_sub(size, Relaxed);
-            error.during(format_args!("allocating {asked} bytes on {device}"))
-        })?;
-        let address = buffer.place.address();
-        self.store.lock().chunks.insert(address, Chunk { pin: None, size, _buffer: buffer });
-        self.driver_allocations.fetch_add(1, Relaxed);
-        self.rescale();
-        Ok(address)
-    }
-
-    fn release(&self, address: usize) {
-        let chunk = self.store.lock().chunks.remove(&address);
-        let size = chunk.map_or(0, |chunk| chunk.size);
-        self.reserved.fetch_sub(size, Relaxed);
-        self.rescale();
-    }
-
-    /// Succeeds if the block is from the shard's arena, and may be reused after `pending`, which is
-    /// on this heap's device.
-    #[inline(always)]
-    pub fn free_in(&self, shard: &mut Shard, location: Location, pending: Point) -> bool {
-        let is_here = usize::from(location.arena) == shard.index() && (pending.is_none() || !self.is_host);
-        match self.arenas.get(shard) {
-            Some(arena) if is_here => arena.free(location.node, pending),
-            _ => return false,
-        }
-        true
-    }
-
-    pub fn free(&self, location: Location, size: usize, mut points: Points) {
-        let joined = if points.is_empty() || self.is_host { None } else { points.joined(&self.context) };
-        match (joined, points.pop()) {
-            (None, Some(first)) => self.defer(location, size, first, points),
-            _ => self.put_back(location, joined.unwrap_or(Point::NONE)),
-        }
-    }
-
-    /// Frees memory that nobody gets before `first` and `others` are over.
-    pub fn defer(&self, location: Location, size: usize, first: Point, others: Points) {
-        let mut store = self.store.lock();
-        store.defer(first, Deferred { location, size, others });
-        if store.deferrals.is_multiple_of(DEFERRALS_PER_REAP) {
-            drop(store);
-            self.reap(WaitMode::Poll);
-        }
-    }
-
-    fn put_back(&self, location: Location, pending: Point) {
-        if location.arena == WHOLE {
-            self.store.lock().put_idle(location.address, pending);
-        } else {
-            self.free_in(&mut Shard::lock(location.arena.into()), location, pending);
-        }
-    }
-
-    pub fn deferred_bytes(&self) -> usize {
-        self.store.lock().deferred_bytes
-    }
-
-    /// Takes back deferred memory whose work is over.
-    pub fn reap(&self, wait_mode: WaitMode) {
-        // Bounded, since other threads may defer memory as fast as this one takes it back.
-        let mut budget = self.deferred_bytes();
-        while budget > 0 {
-            let mut over = self.store.lock().deferred_points();
-            over.retain(|point| wait_mode.outlasts(*point));
-            if over.is_empty() {
-                return;
-            }
-            budget = budget.saturating_sub(over.into_iter().map(|point| self.take_back(point)).sum());
-        }
-    }
-
-    /// Passes on what waited for `over`, and returns how many bytes that has freed.
-    fn take_back(&self, over: Point) -> usize {
-        let (taken, mut freed) = (self.store.lock().take_deferred(over), 0);
-        for mut deferred in taken {
-            match deferred.others.pop() {
-                Some(next) => self.store.lock().defer(next, deferred),
-                None => {
-                    freed += deferred.size;
-                    self.put_back(deferred.location, Point::NONE);
-                }
-            }
-        }
-        freed
     }
 
     fn with_arena<R>(&self, index: usize, work: impl FnOnce(&mut Arena) -> R) -> Option<R> {
         self.arenas.get(&mut Shard::lock(index)).as_deref_mut().map(work)
     }
 
-    fn merge_strays(&self, wait_mode: WaitMode) {
-        for index in self.arena_shards().filter(|_| !self.is_host) {
-            let points = self.with_arena(index, |arena| arena.stray_points()).unwrap_or_default();
-            let over: Vec<_> = points.iter().copied().filter(|point| wait_mode.outlasts(*point)).collect();
-            self.with_arena(index, |arena| arena.merge_strays(&over));
-        }
-    }
-
-    fn release_idle_wholes(&self, idle: Vec<(usize, Point)>, wait_mode: WaitMode) {
-        for (address, pending) in idle {
-            if wait_mode.outlasts(pending) {
-                self.release(address)
-            } else {
-                self.store.lock().put_idle(address, pending)
-            }
-        }
-    }
-
-    /// Returns idle memory to the driver.
-    pub fn trim(&self, wait_mode: WaitMode) {
-        self.reap(wait_mode);
-        self.merge_strays(wait_mode);
-        let mut idle = self.store.lock().take_oldest(0);
-        idle.extend(
-            self.arena_shards().filter_map(|index| self.with_arena(index, Arena::take_idle_slabs)).flatten(),
-        );
-        self.release_idle_wholes(idle, wait_mode);
-    }
-
-    /// Pins the buffer that holds `address` for `device`, until the buffer goes back to its driver.
-    pub fn pin(&self, address: usize, device: &'static Device) {
-        if let Some((start, chunk)) = self.store.lock().chunks.range_mut(..=address).next_back() {
-            crate::sys::pages::hide_from_children(*start, chunk.size);
-            // SAFETY: the chunk drops the pin before its buffer.
-            chunk.pin.get_or_insert_with(|| unsafe { device.pin(*start, chunk.size) }.ok());
-        }
-    }
-}
-
-impl Drop for Heap {
-    fn drop(&mut self) {
-        self.trim(WaitMode::Wait);
+    #[cold]
+    fn why_too_large(&self, size: usize) -> String {
+        let what = if self.limit < self.largest { "the memory limit" } else { "the largest buffer" };
+        format!("{size} bytes is more than {what} of {} bytes on {}", self.capacity(), self.context.device())
     }
 }

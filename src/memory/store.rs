@@ -4,12 +4,14 @@ use super::heap::Location;
 use crate::framework::{Buffer, Owner};
 use crate::registry::Handle;
 use crate::stream::{Point, Points};
+use once_cell::sync::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 /// A slab, or a buffer that is handed out whole.
 pub struct Chunk {
     /// The outcome of pinning it in place, once tried. Dropped before the buffer.
-    pub pin: Option<Option<Owner>>,
+    pub pin: OnceCell<Option<Owner>>,
     pub size: usize,
     pub _buffer: Buffer,
 }
@@ -23,7 +25,7 @@ pub struct Deferred {
 
 #[derive(Default)]
 pub struct Store {
-    pub chunks: BTreeMap<usize, Chunk>,
+    pub chunks: BTreeMap<usize, Arc<Chunk>>,
     /// Whole buffers that nobody has, by size and then by when they were freed.
     idle: BTreeMap<(usize, u64), (usize, Point)>,
     idle_sizes_by_age: BTreeMap<u64, usize>,

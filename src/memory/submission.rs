@@ -58,6 +58,7 @@ impl Engine {
         timeline: Option<&Timeline>,
         work: impl FnOnce(&Submission) -> Result<R>,
     ) -> Result<R> {
+        crate::sync::assert_may_block();
         let is_native = self.device.framework == Framework::Native;
         let spare = if timeline.is_none() && !is_native { Some(self.take_spare_queue()?) } else { None };
         let queue = match (timeline, &spare) {
@@ -125,6 +126,7 @@ impl<'a> Submission<'a> {
         }
         self.lease(scratch, size).or_else(|_| {
             self.engine.trim_pools(WaitMode::Poll);
+            self.engine.context.finish_releases();
             self.lease(scratch, size)
         })
     }
