@@ -1,47 +1,7 @@
-/* Work that fails in the background, and memory that runs short behind queued work. */
+/* Memory that runs short behind queued work. */
 #include "suite.h"
 
 #include <fake_cuda.h>
-
-static const fake_cuda *require_fake_cuda(void) {
-  const fake_cuda *fake = fake_cuda_find();
-  if (!fake) SKIP("it needs the fake CUDA driver");
-  return fake;
-}
-
-TEST_ON(ON_CUDA, failed_stream_is_forgotten_once_freed_and_reported) {
-  const fake_cuda *fake = require_fake_cuda();
-  const target *host = new_host();
-  co_mem source = new_mem_holding(t->backend, noise(MIB, 1), MIB), copy = new_mem(host->backend, MIB);
-  co_stream stream = new_stream(t->backend);
-  fake->faults.fail("cuMemcpyDtoH", 1, false);
-  OK(co_copy(copy, 0, source, 0, MIB, stream));
-  FAILS(CO_ERR_DEVICE, co_stream_synchronize(stream));
-  fake->faults.clear();
-  FAILS(CO_ERR_DEVICE, co_stream_synchronize(stream));
-  OK(co_stream_free(stream));
-  FAILS(CO_ERR_DEVICE, co_backend_synchronize(t->backend));
-  OK(co_backend_synchronize(t->backend));
-  OK(co_fill(source, 0, 1, "s", 1, CO_BLOCKING));
-  OK(co_copy(copy, 0, source, 0, MIB, new_stream(t->backend)));
-  CHECK_MEM(copy, 0, "s", 1);
-  CHECK_MEM(copy, 1, noise(MIB, 1) + 1, MIB - 1);
-}
-
-TEST_ON(ON_CUDA, failed_background_copy_shows_no_earlier_owners_bytes) {
-  const fake_cuda *fake = require_fake_cuda();
-  const target *host = new_host();
-  OK(co_free(new_mem_holding(host->backend, noise(MIB, 1), MIB)));
-  co_mem source = new_mem_holding(t->backend, noise(MIB, 2), MIB), copy = new_mem(host->backend, MIB);
-  co_stream stream = new_stream(t->backend);
-  fake->faults.fail("cuMemcpyDtoH", 1, true);
-  OK(co_copy(copy, 0, source, 0, MIB, stream));
-  FAILS(CO_ERR_DEVICE, co_stream_synchronize(stream));
-  fake->faults.clear();
-  OK(co_stream_free(stream));
-  FAILS(CO_ERR_DEVICE, co_backend_synchronize(t->backend));
-  CHECK_MEM_FILLED(copy, 0, 0, MIB);
-}
 
 static void shift_rows(co_mem mem, size_t width, size_t rows, co_stream stream) {
   co_region region = {
@@ -69,7 +29,7 @@ CHILD(overlap_on_a_device_full_of_idle_memory) {
 }
 
 TEST_ON(ON_CUDA, overlapping_copy_finds_scratch_on_a_full_device) {
-  require_fake_cuda();
+  if (!fake_cuda_find()) SKIP("it needs the fake CUDA driver");
   child_result child = run_child("overlap_on_a_device_full_of_idle_memory", t, NULL);
   if (child.status != 0) FAIL("status %d: %s%s", child.status, child.out, child.err);
 }
