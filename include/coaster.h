@@ -600,12 +600,22 @@ co_status co_kernel_from_function(struct co_backend backend, co_native_fn functi
 co_status co_kernel_free(struct co_kernel kernel);
 
 // Runs a kernel with up to `CO_MAX_ARGS` arguments. Their access modes order it among other work,
-// and bring tensors to its backend.
+// and bring tensors to its backend. A tensor whose type the kernel's parameter would misread is
+// `CO_ERR_INVALID_ARGUMENT`; a loan of it is plain memory, and is not checked.
 co_status co_launch(struct co_kernel kernel,
                     const struct co_grid *grid,
                     const struct co_arg *args,
                     size_t count,
                     struct co_stream stream);
+
+// Like `co_launch`, and checks values and memory as it does tensors. `dtypes` is null, or has the
+// element type of each argument, with 0 to state none. One stated for a tensor replaces its own.
+co_status co_launch_typed(struct co_kernel kernel,
+                          const struct co_grid *grid,
+                          const struct co_arg *args,
+                          const co_dtype *dtypes,
+                          size_t count,
+                          struct co_stream stream);
 
 #ifdef __cplusplus
 }  // extern "C"

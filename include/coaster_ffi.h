@@ -395,3 +395,10 @@ co_status co_launch(struct co_kernel kernel,
                     const struct co_arg *args,
                     size_t count,
                     struct co_stream stream);
+
+co_status co_launch_typed(struct co_kernel kernel,
+                          const struct co_grid *grid,
+                          const struct co_arg *args,
+                          const co_dtype *dtypes,
+                          size_t count,
+                          struct co_stream stream);

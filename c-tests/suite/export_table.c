@@ -65,6 +65,7 @@ const export_row *new_export_table(const target *t, handle_set live) {
   const co_region *region = KEPT(co_region, .extent = {4, 2, 2});
   const co_segment *segment = KEPT(co_segment, mem, 0, host, SIZE);
   const co_arg args[] = {{.mem = mem}, {.value = host, .size = 4}};
+  const co_dtype dtypes[] = {0, CO_U32};
   const DLManagedTensorVersioned *managed =
       KEPT(DLManagedTensorVersioned, .version = {1, 0},
            .dl_tensor = {.data = new_bytes(1, 0), .device = {kDLCPU, 0}, .dtype = {kDLUInt, 8, 1}});
@@ -135,6 +136,8 @@ const export_row *new_export_table(const target *t, handle_set live) {
       ROW(co_kernel_from_function, ON_NATIVE, ID(BACKEND), IN(never_launched), NEW(kernel)),
       ROW(co_launch, ON_ALL, ID(KERNEL), IN(KEPT(co_grid, .global = {SIZE})), IN(new_copy(args, sizeof args)),
           LENGTH(2), ANY_STREAM),
+      ROW(co_launch_typed, ON_ALL, ID(KERNEL), IN(KEPT(co_grid, .global = {SIZE})), IN(new_copy(args, sizeof args)),
+          AS_GIVEN(new_copy(dtypes, sizeof dtypes)), LENGTH(2), ANY_STREAM),
       ROW(co_backend_free, ON_ALL, FREED(BACKEND)),
       ROW(co_free, ON_ALL, FREED(MEMORY)),
       ROW(co_stream_free, ON_ALL, FREED(STREAM)),

@@ -135,7 +135,8 @@ pub extern "C" fn co_kernel_free(kernel: co_kernel) -> co_status {
 }
 
 /// Runs a kernel with up to `CO_MAX_ARGS` arguments. Their access modes order it among other work,
-/// and bring tensors to its backend.
+/// and bring tensors to its backend. A tensor whose type the kernel's parameter would misread is
+/// `CO_ERR_INVALID_ARGUMENT`; a loan of it is plain memory, and is not checked.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_launch(
     kernel: co_kernel,
@@ -144,10 +145,29 @@ pub unsafe extern "C" fn co_launch(
     count: usize,
     stream: co_stream,
 ) -> co_status {
+    // SAFETY: the caller's promise is the same.
+    unsafe { co_launch_typed(kernel, grid, args, std::ptr::null(), count, stream) }
+}
+
+/// Like `co_launch`, and checks values and memory as it does tensors. `dtypes` is null, or has the
+/// element type of each argument, with 0 to state none. One stated for a tensor replaces its own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_launch_typed(
+    kernel: co_kernel,
+    grid: *const co_grid,
+    args: *const co_arg,
+    dtypes: *const co_dtype,
+    count: usize,
+    stream: co_stream,
+) -> co_status {
     guard(|| {
         let (grid, most) = (reference(grid, "grid")?, co_limit::CO_MAX_ARGS as usize);
         check_reserved(&grid.reserved, "grid")?;
         ensure!(count <= most, InvalidArgument, "{count} arguments is more than {most}");
+        let mut stated = SmallVec::<[_; 8]>::new();
+        for &code in list(dtypes, if dtypes.is_null() { 0 } else { count }, "dtypes")? {
+            stated.push(if code == 0 { None } else { Some(DTYPES.decode(code)?) });
+        }
         let (found, queue, mut resolved);
         resolved = SmallVec::<[_; 8]>::new();
         // Declared last, so that it is released before anything that was looked up is dropped.
@@ -162,6 +182,8 @@ pub unsafe extern "C" fn co_launch(
         }
         drop(held);
         // SAFETY: the caller vouches for its kernel.
-        unsafe { found.launch(grid.global, grid.local, &resolved, queue.as_ref().map(|held| &held.stream)) }
+        unsafe {
+            found.launch(grid.global, grid.local, &resolved, &stated, queue.as_ref().map(|held| &held.stream))
+        }
     })
 }

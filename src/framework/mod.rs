@@ -14,7 +14,10 @@ mod program;
 
 pub use catalog::{Device, DeviceType, Framework, Traits};
 pub use layout::{Layout, Place};
-pub use program::{Arg, Function, Grid, Language, Limits, Parameter, Program, Signature};
+pub use program::{
+    Arg, DeclaredType, Element, Function, Grid, Language, Limits, Parameter, ParameterKind, Program,
+    Signature,
+};
 
 use crate::error::Result;
 use crate::sys::pages::Pages;

@@ -29,9 +29,14 @@ pub enum Arg<'a> {
     Local(usize),
 }
 
-/// What the driver tells of one parameter.
+/// What the driver or the compiler tells of one parameter.
+pub struct Parameter {
+    pub kind: ParameterKind,
+    pub declared: Option<DeclaredType>,
+}
+
 #[derive(Clone, Copy)]
-pub enum Parameter {
+pub enum ParameterKind {
     Memory,
     Local,
     /// A value, with its size if that is known.
@@ -40,6 +45,35 @@ pub enum Parameter {
     Sized(usize),
     /// A kind that Coaster cannot pass.
     Other(&'static str),
+}
+
+/// A parameter's type in the kernel's code.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeclaredType {
+    /// As the kernel's language spells it.
+    pub name: String,
+    /// Of the value, or of what it points at. For a vector, that of one lane.
+    pub element: Element,
+    pub is_pointer: bool,
+}
+
+/// How a kernel reads bytes. Integers have either sign, unless the name says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    /// `void`, `char`, a struct, or a name that says nothing.
+    Opaque,
+    Bool,
+    SignedShort,
+    /// Apart from `SignedShort`, since programs also keep 16-bit floats in it.
+    Short,
+    Int,
+    Long,
+    Float8E4M3,
+    Float8E5M2,
+    Half,
+    BFloat16,
+    Float,
+    Double,
 }
 
 pub struct Limits {

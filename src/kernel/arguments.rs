@@ -1,10 +1,10 @@
 //! A launch's arguments: checking them, and passing them to the driver.
 
 use crate::error::{Result, Status};
-use crate::framework::{Arg, Framework, Layout, Owner, Parameter, Signature};
+use crate::framework::{Arg, Framework, Layout, Owner, ParameterKind, Signature};
 use crate::intervals::overlap;
 use crate::memory::{Access, Allocation, Engine, Submission, Use, View};
-use crate::tensor::{Backing, Operand, Tensor};
+use crate::tensor::{Backing, Dtype, Operand, Tensor};
 use crate::transfer::copy_box;
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -18,14 +18,13 @@ pub enum Argument<'a> {
 
 impl Argument<'_> {
     #[inline]
-    fn fits(&self, parameter: Parameter) -> bool {
+    fn fits(&self, parameter: ParameterKind) -> bool {
         match (self, parameter) {
-            (Self::Memory(..) | Self::Tensor(..), Parameter::Memory) | (Self::Local(_), Parameter::Local) => {
-                true
-            }
-            (Self::Memory(..) | Self::Tensor(..), Parameter::Sized(size)) => size == size_of::<usize>(),
-            (Self::Value(bytes), Parameter::Value(size)) => size.is_none_or(|size| size == bytes.len()),
-            (Self::Value(bytes), Parameter::Sized(size)) => size == bytes.len(),
+            (Self::Memory(..) | Self::Tensor(..), ParameterKind::Memory)
+            | (Self::Local(_), ParameterKind::Local) => true,
+            (Self::Memory(..) | Self::Tensor(..), ParameterKind::Sized(size)) => size == size_of::<usize>(),
+            (Self::Value(bytes), ParameterKind::Value(size)) => size.is_none_or(|size| size == bytes.len()),
+            (Self::Value(bytes), ParameterKind::Sized(size)) => size == bytes.len(),
             _ => false,
         }
     }
@@ -42,19 +41,24 @@ impl Argument<'_> {
 }
 
 #[cold]
-fn describe(parameter: Parameter) -> String {
+fn describe(parameter: ParameterKind) -> String {
     match parameter {
-        Parameter::Memory => "memory".into(),
-        Parameter::Local => "local memory".into(),
-        Parameter::Value(None) => "a value".into(),
-        Parameter::Value(Some(size)) => format!("a value of {size} bytes"),
-        Parameter::Sized(size) => format!("{size} bytes"),
-        Parameter::Other(kind) => format!("{kind}, which Coaster cannot pass"),
+        ParameterKind::Memory => "memory".into(),
+        ParameterKind::Local => "local memory".into(),
+        ParameterKind::Value(None) => "a value".into(),
+        ParameterKind::Value(Some(size)) => format!("a value of {size} bytes"),
+        ParameterKind::Sized(size) => format!("{size} bytes"),
+        ParameterKind::Other(kind) => format!("{kind}, which Coaster cannot pass"),
     }
 }
 
 #[inline]
-pub fn check(args: &[Argument], signature: &Signature, engine: &Arc<Engine>) -> Result {
+pub fn check(
+    args: &[Argument],
+    dtypes: &[Option<Dtype>],
+    signature: &Signature,
+    engine: &Arc<Engine>,
+) -> Result {
     let mut local_bytes = 0usize;
     for (index, arg) in args.iter().enumerate() {
         match arg {
@@ -81,12 +85,13 @@ pub fn check(args: &[Argument], signature: &Signature, engine: &Arc<Engine>) -> 
     );
     for (index, arg) in args.iter().enumerate() {
         if let Some(parameter) = is_passed(arg).then(|| parameters.next()).flatten() {
+            super::types::check(index, arg, dtypes.get(index).copied().flatten(), parameter)?;
             ensure!(
-                arg.fits(*parameter),
+                arg.fits(parameter.kind),
                 InvalidArgument,
                 "argument {index} is {}, but the parameter takes {}",
                 arg.describe(),
-                describe(*parameter)
+                describe(parameter.kind)
             );
         }
     }

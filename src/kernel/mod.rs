@@ -4,6 +4,7 @@
 mod arguments;
 mod grid;
 mod holds;
+mod types;
 
 pub use arguments::Argument;
 
@@ -15,7 +16,7 @@ use crate::registry::Handle;
 use crate::shard::Shard;
 use crate::stream::{Point, Points, Step, Stream, Timeline, drain_before_drivers_exit};
 use crate::sync::SpinLock;
-use crate::tensor::MemoryNode;
+use crate::tensor::{Dtype, MemoryNode};
 use crate::trace;
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -70,6 +71,8 @@ impl Kernel {
         }
     }
 
+    /// `dtypes` are those that the caller states for the arguments, and may be empty.
+    ///
     /// # Safety
     /// The kernel touches only what its arguments allow.
     pub unsafe fn launch(
@@ -77,13 +80,14 @@ impl Kernel {
         global: [usize; 3],
         local: [usize; 3],
         args: &[Argument],
+        dtypes: &[Option<Dtype>],
         stream: Option<&Stream>,
     ) -> Result {
         let (engine, signature, on) =
             (self.node.engine(), self.function.signature(), stream.map(Stream::timeline));
         let refused = |error: crate::error::Error| error.during(format_args!("kernel {}", self.name));
         self.node.check_stream(stream).map_err(refused)?;
-        arguments::check(args, signature, engine).map_err(refused)?;
+        arguments::check(args, dtypes, signature, engine).map_err(refused)?;
         let Some(grid) = grid::resolve(global, local, signature).map_err(refused)? else { return Ok(()) };
 
         let _span = trace::span("launch", 0, || self.name.clone());

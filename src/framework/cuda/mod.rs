@@ -3,10 +3,12 @@
 mod api;
 mod context;
 mod copy_kernels;
+mod cpp_types;
 mod export;
 mod image;
 mod nvrtc;
 mod program;
+mod ptx;
 mod queue;
 
 use super::catalog::Driver;

@@ -16,6 +16,8 @@ function_table!(Nvrtc {
         unsafe extern "C" fn(*mut Unit, *const c_char, *const c_char, c_int, Names, Names) -> c_int,
     nvrtcDestroyProgram: unsafe extern "C" fn(*mut Unit) -> c_int,
     nvrtcCompileProgram: unsafe extern "C" fn(Unit, c_int, Names) -> c_int,
+    nvrtcAddNameExpression: unsafe extern "C" fn(Unit, *const c_char) -> c_int,
+    nvrtcGetLoweredName: unsafe extern "C" fn(Unit, *const c_char, *mut *const c_char) -> c_int,
     nvrtcGetErrorString: unsafe extern "C" fn(c_int) -> *const c_char,
     nvrtcGetProgramLogSize: GetSize,
     nvrtcGetProgramLog: GetBytes,
@@ -75,32 +77,71 @@ impl Drop for Compilation {
     }
 }
 
-/// Gives a cubin, since a driver rejects PTX that is newer than itself; PTX only if the options ask.
-pub fn compile(source: &CStr, options: &str, architecture: usize) -> Result<Vec<u8>> {
-    static NVRTC: Loaded<Nvrtc> = Loaded::new("NVRTC");
-    let nvrtc = NVRTC.get(load)?;
-    let mut words = shlex::split(options)
-        .ok_or_else(|| error!(InvalidArgument, "unbalanced quotes in the options: {options}"))?;
-    if !words.iter().any(|word| word.starts_with("-arch") || word.starts_with("--gpu-architecture")) {
-        words.push(format!("-arch=sm_{architecture}"));
-    }
-    let words: Vec<_> = words.into_iter().filter_map(|word| CString::new(word).ok()).collect();
-    let pointers: Vec<_> = words.iter().map(|word| word.as_ptr()).collect();
+pub struct Compiled {
+    cubin: Vec<u8>,
+    pub ptx: Vec<u8>,
+}
 
-    let mut unit = Compilation(nvrtc, null_mut());
-    // SAFETY: all strings are terminated and outlive the calls.
-    unsafe {
-        let code = (nvrtc.nvrtcCreateProgram)(
-            &mut unit.1,
-            source.as_ptr(),
-            c"program.cu".as_ptr(),
-            0,
-            null(),
-            null(),
-        );
-        unit.check(code)?;
-        unit.check((nvrtc.nvrtcCompileProgram)(unit.1, pointers.len() as c_int, pointers.as_ptr()))?;
+impl Compiled {
+    /// The cubin, since a driver rejects PTX that is newer than itself; PTX only if the options ask.
+    pub fn image(&self) -> &[u8] {
+        if self.cubin.is_empty() { &self.ptx } else { &self.cubin }
     }
-    let cubin = unit.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN);
-    Ok(if cubin.is_empty() { unit.output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) } else { cubin })
+}
+
+/// NVRTC with one program's options.
+pub struct Compiler {
+    nvrtc: &'static Nvrtc,
+    options: Vec<CString>,
+}
+
+impl Compiler {
+    pub fn new(options: &str, architecture: usize) -> Result<Self> {
+        static NVRTC: Loaded<Nvrtc> = Loaded::new("NVRTC");
+        let nvrtc = NVRTC.get(load)?;
+        let mut words = shlex::split(options)
+            .ok_or_else(|| error!(InvalidArgument, "unbalanced quotes in the options: {options}"))?;
+        if !words.iter().any(|word| word.starts_with("-arch") || word.starts_with("--gpu-architecture")) {
+            words.push(format!("-arch=sm_{architecture}"));
+        }
+        Ok(Self { nvrtc, options: words.into_iter().filter_map(|word| CString::new(word).ok()).collect() })
+    }
+
+    pub fn compile(&self, source: &CStr) -> Result<Compiled> {
+        let (nvrtc, unit) = (self.nvrtc, self.run(source, None, &[])?);
+        let cubin = unit.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN);
+        Ok(Compiled { cubin, ptx: unit.output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) })
+    }
+
+    /// The symbol of each kernel that an expression names. This generates no code.
+    pub fn mangled_names(&self, source: &CStr, expressions: &[CString]) -> Result<Vec<String>> {
+        let unit = self.run(source, Some(c"-fdevice-syntax-only"), expressions)?;
+        let mut names = Vec::new();
+        for expression in expressions {
+            let mut name = null();
+            // SAFETY: the unit is compiled, and on success keeps a terminated name until it is dropped.
+            unsafe {
+                unit.check((self.nvrtc.nvrtcGetLoweredName)(unit.1, expression.as_ptr(), &mut name))?;
+                names.push(CStr::from_ptr(name).to_string_lossy().into_owned());
+            }
+        }
+        Ok(names)
+    }
+
+    fn run(&self, source: &CStr, option: Option<&CStr>, expressions: &[CString]) -> Result<Compilation> {
+        let options: Vec<_> =
+            self.options.iter().map(CString::as_c_str).chain(option).map(CStr::as_ptr).collect();
+        let (nvrtc, file_name) = (self.nvrtc, c"program.cu".as_ptr());
+        let mut unit = Compilation(nvrtc, null_mut());
+        // SAFETY: all strings are terminated and outlive the calls.
+        unsafe {
+            let code = (nvrtc.nvrtcCreateProgram)(&mut unit.1, source.as_ptr(), file_name, 0, null(), null());
+            unit.check(code)?;
+            for expression in expressions {
+                unit.check((nvrtc.nvrtcAddNameExpression)(unit.1, expression.as_ptr()))?;
+            }
+            unit.check((nvrtc.nvrtcCompileProgram)(unit.1, options.len() as c_int, options.as_ptr()))?;
+        }
+        Ok(unit)
+    }
 }

@@ -2,12 +2,15 @@
 
 use super::api::{Code, INVALID_VALUE, cu};
 use super::context::Handle;
+use super::nvrtc::Compiler;
+use super::ptx::{self, Entries, Entry};
 use super::queue::CudaQueue;
-use super::{image, nvrtc};
+use super::{cpp_types, image};
 use crate::error::Result;
 use crate::framework::program::clean_source;
 use crate::framework::{
-    Arg, Function, Grid, Language, Limits, Owner, Parameter, Program, Queue, Signature, concrete,
+    Arg, DeclaredType, Function, Grid, Language, Limits, Owner, Parameter, ParameterKind, Program, Queue,
+    Signature, concrete,
 };
 use crate::sys::library::text;
 use cuda_driver_sys::{CUdevice_attribute::*, CUfunction_attribute::*, CUresult::*, *};
@@ -28,19 +31,26 @@ const BAD_CODE: [CUresult; 6] = [
 const UNSUPPORTED_PTX_VERSION: Code = 222;
 
 pub fn build(handle: Handle, language: Language, code: &[u8], options: &str) -> Result<Arc<dyn Program>> {
-    let compiled;
-    let code = match language {
+    let (module, entries) = match language {
         Language::OpenClC => return Err(error!(WrongBackend, "{} cannot build OpenCL C", handle.device)),
-        Language::CudaBinary => code,
+        Language::CudaBinary if image::is_binary(code) => (load(handle, code)?, Entries::new()),
+        Language::CudaBinary => (load(handle, code)?, ptx::entries(&text(code))),
         Language::CudaC => {
             let major = handle.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
             let minor = handle.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-            compiled = nvrtc::compile(&clean_source(code)?, options, major * 10 + minor)?;
-            &compiled
+            let (source, compiler) = (clean_source(code)?, Compiler::new(options, major * 10 + minor)?);
+            let compiled = compiler.compile(&source)?;
+            let mut entries = ptx::entries(&text(&compiled.ptx));
+            cpp_types::ask_compiler(&compiler, &source, &mut entries);
+            (load(handle, compiled.image())?, entries)
         }
     };
+    Ok(Arc::new(CudaProgram { module, entries }))
+}
+
+fn load(handle: Handle, code: &[u8]) -> Result<Module> {
     // SAFETY: a binary is as long as its header says, and text is terminated.
-    let module = unsafe {
+    unsafe {
         if image::is_binary(code) {
             Module::load(handle, image::aligned_copy(code)?.as_ptr().cast())
         } else {
@@ -48,8 +58,7 @@ pub fn build(handle: Handle, language: Language, code: &[u8], options: &str) -> 
                 clean_source(code).map_err(|why| error!(Build, "not PTX, a cubin or a fatbin: {why}"))?;
             Module::load(handle, ptx.as_ptr().cast())
         }
-    };
-    Ok(Arc::new(module?))
+    }
 }
 
 pub struct Shape {
@@ -128,16 +137,16 @@ impl Module {
         }
     }
 
-    fn parameters(&self, entry: CUfunction) -> Result<Option<Vec<Parameter>>> {
+    fn parameter_sizes(&self, entry: CUfunction) -> Result<Option<Vec<usize>>> {
         let Some(info) = &self.handle.api.parameter_info else { return Ok(None) };
-        let (mut parameters, mut offset, mut size) = (Vec::new(), 0, 0);
+        let (mut sizes, mut offset, mut size) = (Vec::new(), 0, 0);
         loop {
             // SAFETY: the function is alive, and the driver writes two sizes.
-            match unsafe { (info.cuFuncGetParamInfo)(entry, parameters.len(), &mut offset, &mut size) } {
-                INVALID_VALUE => return Ok(Some(parameters)),
+            match unsafe { (info.cuFuncGetParamInfo)(entry, sizes.len(), &mut offset, &mut size) } {
+                INVALID_VALUE => return Ok(Some(sizes)),
                 code => self.handle.api.check(code, "cuFuncGetParamInfo")?,
             }
-            parameters.push(Parameter::Sized(size));
+            sizes.push(size);
         }
     }
 
@@ -186,18 +195,34 @@ impl Module {
     }
 }
 
-impl Program for Module {
+struct CudaProgram {
+    module: Module,
+    /// What the driver does not tell of the kernels. Empty for a cubin or a fatbin.
+    entries: Entries,
+}
+
+impl Program for CudaProgram {
     fn function(self: Arc<Self>, name: &CStr) -> Result<Arc<dyn Function>> {
-        let entry = self.entry(name)?;
-        let _current = self.handle.enter()?;
-        let (parameters, limits) = (self.parameters(entry as CUfunction)?, self.limits(entry as CUfunction)?);
+        let (module, entry) = (&self.module, self.module.entry(name)?);
+        let name = name.to_string_lossy();
+        let Entry { types, required_group } = self.entries.get(&*name).cloned().unwrap_or_default();
+        let types = cpp_types::of_mangled_kernel(&name).unwrap_or(types);
+        let _current = module.handle.enter()?;
+        let parameters = module.parameter_sizes(entry as CUfunction)?.map(|sizes| parameters(&sizes, types));
+        let limits = Limits { required_group, ..module.limits(entry as CUfunction)? };
         let signature = Signature { parameters, local_is_parameter: false, chooses_group: false, limits };
-        Ok(Arc::new(CudaFunction { module: self, entry, signature }))
+        Ok(Arc::new(CudaFunction { program: self.clone(), entry, signature }))
     }
 }
 
+fn parameters(sizes: &[usize], types: Vec<DeclaredType>) -> Vec<Parameter> {
+    // Where the counts differ, as for a name that only looks mangled, no type can be placed.
+    let mut types = if types.len() == sizes.len() { types } else { Vec::new() }.into_iter();
+    sizes.iter().map(|size| Parameter { kind: ParameterKind::Sized(*size), declared: types.next() }).collect()
+}
+
 struct CudaFunction {
-    module: Arc<Module>,
+    program: Arc<CudaProgram>,
     entry: usize,
     signature: Signature,
 }
@@ -222,8 +247,9 @@ impl Function for CudaFunction {
                 Arg::Local(size) => shape.shared_bytes += size,
             }
         }
-        let _current = self.module.handle.enter()?;
+        let module = &self.program.module;
+        let _current = module.handle.enter()?;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.module.launch(self.entry, concrete::<CudaQueue>(queue).stream(), &shape, &parameters) }
+        unsafe { module.launch(self.entry, concrete::<CudaQueue>(queue).stream(), &shape, &parameters) }
     }
 }

@@ -6,7 +6,10 @@ use super::queue::ClQueue;
 use super::side_effects::preserving_handlers;
 use crate::error::{Result, Status};
 use crate::framework::program::clean_source;
-use crate::framework::{Arg, Function, Grid, Limits, Parameter, Program, Queue, Signature, concrete};
+use crate::framework::{
+    Arg, DeclaredType, Element, Function, Grid, Limits, Parameter, ParameterKind, Program, Queue, Signature,
+    concrete,
+};
 use opencl_sys::*;
 use parking_lot::Mutex;
 use std::ffi::{CStr, CString};
@@ -45,23 +48,43 @@ pub fn build(shared: Arc<Shared>, code: &[u8], options: &str) -> Result<Arc<dyn 
     }
 }
 
-/// The size of a built-in scalar or vector type.
-fn size_of_type(name: &str) -> Option<usize> {
+/// The element and the size of a built-in scalar or vector type.
+fn built_in_type(name: &str) -> Option<(Element, usize)> {
     let scalar = name.trim_end_matches(|letter: char| letter.is_ascii_digit());
-    let size = match scalar {
-        "char" | "uchar" => 1,
-        "short" | "ushort" | "half" => 2,
-        "int" | "uint" | "float" => 4,
-        "long" | "ulong" | "double" => 8,
+    let (element, size) = match scalar {
+        "char" | "uchar" => (Element::Opaque, 1),
+        "short" => (Element::SignedShort, 2),
+        "ushort" => (Element::Short, 2),
+        "int" | "uint" => (Element::Int, 4),
+        "long" | "ulong" => (Element::Long, 8),
+        "half" => (Element::Half, 2),
+        "float" => (Element::Float, 4),
+        "double" => (Element::Double, 8),
         _ => return None,
     };
-    match &name[scalar.len()..] {
-        "" => Some(size),
-        lanes @ ("2" | "3" | "4" | "8" | "16") => {
-            Some(size * lanes.parse::<usize>().ok()?.next_power_of_two())
-        }
-        _ => None,
-    }
+    let lanes = match &name[scalar.len()..] {
+        "" => 1,
+        "2" => 2,
+        "3" | "4" => 4,
+        "8" => 8,
+        "16" => 16,
+        _ => return None,
+    };
+    Some((element, size * lanes))
+}
+
+/// `name` is the driver's, which has no qualifiers and leaves typedefs as they are.
+fn parameter_of(space: cl_kernel_arg_address_qualifier, name: String) -> Parameter {
+    let pointee = name.strip_suffix('*').map(str::trim_end);
+    let (is_pointer, built_in) = (pointee.is_some(), built_in_type(pointee.unwrap_or(&name)));
+    let kind = match space {
+        CL_KERNEL_ARG_ADDRESS_LOCAL => ParameterKind::Local,
+        CL_KERNEL_ARG_ADDRESS_PRIVATE if name == "sampler_t" => ParameterKind::Other("a sampler"),
+        CL_KERNEL_ARG_ADDRESS_PRIVATE => ParameterKind::Value(built_in.map(|(_, size)| size)),
+        _ if name.starts_with("image") && name.ends_with("_t") => ParameterKind::Other("an image"),
+        _ => ParameterKind::Memory,
+    };
+    Parameter { kind, declared: built_in.map(|(element, _)| DeclaredType { name, element, is_pointer }) }
 }
 
 impl ClProgram {
@@ -76,13 +99,7 @@ impl ClProgram {
             )?;
             (space, cl_info!(info_text, api, clGetKernelArgInfo(kernel, index, CL_KERNEL_ARG_TYPE_NAME))?)
         };
-        Ok(match space {
-            CL_KERNEL_ARG_ADDRESS_LOCAL => Parameter::Local,
-            CL_KERNEL_ARG_ADDRESS_PRIVATE if name == "sampler_t" => Parameter::Other("a sampler"),
-            CL_KERNEL_ARG_ADDRESS_PRIVATE => Parameter::Value(size_of_type(&name)),
-            _ if name.starts_with("image") && name.ends_with("_t") => Parameter::Other("an image"),
-            _ => Parameter::Memory,
-        })
+        Ok(parameter_of(space, name))
     }
 
     fn signature(&self, kernel: &Object) -> Result<Signature> {
@@ -102,10 +119,11 @@ impl ClProgram {
                 clGetKernelWorkGroupInfo(raw, device, CL_KERNEL_COMPILE_WORK_GROUP_SIZE)
             )?;
             let limits = Limits {
+                // Not the kernel's own limit, which NVIDIA gives as 256 though it runs larger groups.
                 group_items: cl_info!(
                     info_value,
                     api,
-                    clGetKernelWorkGroupInfo(raw, device, CL_KERNEL_WORK_GROUP_SIZE)
+                    clGetDeviceInfo(device, CL_DEVICE_MAX_WORK_GROUP_SIZE)
                 )?,
                 group_extent: std::array::from_fn(|axis| extents.get(axis).copied().unwrap_or(1)),
                 groups: [u32::MAX as usize; 3],
@@ -133,8 +151,17 @@ impl Program for ClProgram {
         check(code, "clCreateKernel")?;
         // SAFETY: the new reference is ours.
         let kernel = unsafe { Object::new(raw, api.clReleaseKernel) };
+        // SAFETY: kernel and device are alive, and the value is a size.
+        let promised_group_items = unsafe {
+            cl_info!(
+                info_value,
+                api,
+                clGetKernelWorkGroupInfo(raw, self.shared.id(), CL_KERNEL_WORK_GROUP_SIZE)
+            )
+        }?;
         Ok(Arc::new(ClFunction {
             signature: self.signature(&kernel)?,
+            promised_group_items,
             kernel: Mutex::new(kernel),
             program: self,
         }))
@@ -145,7 +172,24 @@ struct ClFunction {
     /// Arguments are state of the kernel object, from setting them until it is queued.
     kernel: Mutex<Object>,
     signature: Signature,
+    /// The driver runs groups of this many items for sure, and judges larger ones at the launch.
+    promised_group_items: usize,
     program: Arc<ClProgram>,
+}
+
+impl ClFunction {
+    /// A driver refuses a group that needs too many registers with a code that does not say so.
+    fn check_launch(&self, code: cl_int, grid: &Grid) -> Result {
+        let Err(why) = check(code, "clEnqueueNDRangeKernel") else { return Ok(()) };
+        let (group, promised) = (grid.local.unwrap_or([1; 3]), self.promised_group_items);
+        let may_be_group = code == CL_INVALID_WORK_GROUP_SIZE || code == CL_OUT_OF_RESOURCES;
+        ensure!(
+            !may_be_group || group.iter().product::<usize>() <= promised,
+            InvalidArgument,
+            "local size {group:?} is too large for this kernel, which is sure to run groups of {promised} items: {why}"
+        );
+        Err(why)
+    }
 }
 
 impl Function for ClFunction {
@@ -168,22 +212,20 @@ impl Function for ClFunction {
         let (rank, global) = (grid.rank as cl_uint, grid.global.as_ptr());
         let local = grid.local.as_ref().map_or(null(), |local| local.as_ptr());
         // SAFETY: the caller vouches for the kernel and its memory.
-        unsafe {
-            cl!(
-                api,
-                clEnqueueNDRangeKernel(
-                    queue.handle(),
-                    kernel.raw(),
-                    rank,
-                    null(),
-                    global,
-                    local,
-                    0,
-                    null(),
-                    null_mut()
-                )
+        let code = api::in_turn(|| unsafe {
+            (api.clEnqueueNDRangeKernel)(
+                queue.handle(),
+                kernel.raw(),
+                rank,
+                null(),
+                global,
+                local,
+                0,
+                null(),
+                null_mut(),
             )
-        }?;
+        });
+        self.check_launch(code, grid)?;
         drop(kernel);
         queue.submit();
         Ok(())
