@@ -177,18 +177,20 @@ struct ClFunction {
     program: Arc<ClProgram>,
 }
 
-impl ClFunction {
-    /// A driver refuses a group that needs too many registers with a code that does not say so.
-    fn check_launch(&self, code: cl_int, grid: &Grid) -> Result {
-        let Err(why) = check(code, "clEnqueueNDRangeKernel") else { return Ok(()) };
-        let (group, promised) = (grid.local.unwrap_or([1; 3]), self.promised_group_items);
-        let may_be_group = code == CL_INVALID_WORK_GROUP_SIZE || code == CL_OUT_OF_RESOURCES;
-        ensure!(
-            !may_be_group || group.iter().product::<usize>() <= promised,
-            InvalidArgument,
-            "local size {group:?} is too large for this kernel, which is sure to run groups of {promised} items: {why}"
-        );
-        Err(why)
+/// A driver refuses a group that needs too many registers with a code that does not say so.
+fn check_launch(code: cl_int, group: Option<[usize; 3]>, promised_items: usize) -> Result {
+    let Err(why) = check(code, "clEnqueueNDRangeKernel") else { return Ok(()) };
+    match (code, group) {
+        (CL_INVALID_WORK_GROUP_SIZE | CL_OUT_OF_RESOURCES, Some(group))
+            if group.iter().product::<usize>() > promised_items =>
+        {
+            Err(error!(
+                InvalidArgument,
+                "local size {group:?} is too large for this kernel, which is sure to run \
+                 groups of {promised_items} items: {why}"
+            ))
+        }
+        _ => Err(why),
     }
 }
 
@@ -225,9 +227,24 @@ impl Function for ClFunction {
                 null_mut(),
             )
         });
-        self.check_launch(code, grid)?;
+        check_launch(code, grid.local, self.promised_group_items)?;
         drop(kernel);
         queue.submit();
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blames_the_group_only_if_it_is_larger_than_promised() {
+        let status = |code, group| check_launch(code, group, 256).map_err(|why| why.status());
+        assert_eq!(status(CL_SUCCESS, Some([32, 32, 1])), Ok(()));
+        assert_eq!(status(CL_OUT_OF_RESOURCES, Some([32, 32, 1])), Err(Status::InvalidArgument));
+        assert_eq!(status(CL_OUT_OF_RESOURCES, Some([16, 16, 1])), Err(Status::Device));
+        assert_eq!(status(CL_OUT_OF_RESOURCES, None), Err(Status::Device));
+        assert_eq!(status(CL_OUT_OF_HOST_MEMORY, Some([32, 32, 1])), Err(Status::OutOfMemory));
     }
 }
