@@ -72,7 +72,7 @@ def launch(
     kernel: Handle,
     grid: tuple[int, ...],
     local: tuple[int, ...],
-    args: list[tuple[_Open | bytes | int, int]],
+    args: list[tuple[_Open | bytes | int, int, int]],
     stream: _Open,
     /,
 ) -> None: ...

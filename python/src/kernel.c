@@ -31,10 +31,10 @@ static PyObject *kernel_from_function(PyObject *module, PyObject *args) {
   return new_handle(KERNEL, kernel.id);
 }
 
-/* The pair's first item is a handle, the bytes of a value, or the size of local memory. */
-static bool parse_argument(PyObject *pair, co_arg *argument) {
+/* The triple's first item is a handle, the bytes of a value, or the size of local memory. */
+static bool parse_argument(PyObject *triple, co_arg *argument, co_dtype *dtype) {
   PyObject *item;
-  if (!PyArg_ParseTuple(pair, "OI", &item, &argument->access)) return false;
+  if (!PyArg_ParseTuple(triple, "OII", &item, &argument->access, dtype)) return false;
   if (PyLong_Check(item)) return to_size(item, &argument->size);
   if (PyBytes_Check(item)) {
     argument->value = PyBytes_AsString(item);
@@ -48,18 +48,22 @@ static bool parse_argument(PyObject *pair, co_arg *argument) {
 static PyObject *launch(PyObject *module, PyObject *args) {
   co_kernel kernel;
   co_grid grid = {0};
-  PyObject *pairs;
+  PyObject *triples;
   co_stream stream;
   if (!PyArg_ParseTuple(args, "O&(O&O&O&)(O&O&O&)O!O&", to_id, &kernel, to_size, &grid.global[0], to_size,
                         &grid.global[1], to_size, &grid.global[2], to_size, &grid.local[0], to_size,
-                        &grid.local[1], to_size, &grid.local[2], &PyList_Type, &pairs, to_id, &stream))
+                        &grid.local[1], to_size, &grid.local[2], &PyList_Type, &triples, to_id, &stream))
     return NULL;
-  Py_ssize_t count = PyList_Size(pairs), parsed = 0;
+  Py_ssize_t count = PyList_Size(triples);
   co_arg *arguments = PyMem_Calloc(count, sizeof *arguments);
-  if (!arguments) return PyErr_NoMemory();
-  while (parsed < count && parse_argument(PyList_GetItem(pairs, parsed), &arguments[parsed])) parsed++;
-  bool succeeded = parsed == count && CALL(co_launch(kernel, &grid, arguments, count, stream));
+  co_dtype *dtypes = PyMem_Calloc(count, sizeof *dtypes);
+  bool succeeded = arguments && dtypes;
+  if (!succeeded) PyErr_NoMemory();
+  for (Py_ssize_t i = 0; succeeded && i < count; i++)
+    succeeded = parse_argument(PyList_GetItem(triples, i), &arguments[i], &dtypes[i]);
+  succeeded = succeeded && CALL(co_launch_typed(kernel, &grid, arguments, dtypes, count, stream));
   PyMem_Free(arguments);
+  PyMem_Free(dtypes);
   return none_if(succeeded);
 }
 

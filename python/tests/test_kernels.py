@@ -75,6 +75,54 @@ def test_bad_arguments(scale):
         scale.launch((1, 1, 1, 1), tensor, tensor, np.float32(2))
 
 
+@pytest.mark.parametrize("dtype", ["float64", "int32", "float16"])
+def test_a_tensor_or_loan_of_another_type_is_refused(device, dtype):
+    scale, y, x = build(device).kernel("scale"), coaster.Tensor(4), coaster.Tensor(8, dtype)
+    with fails("INVALID_ARGUMENT", f"argument 1 is a tensor of type {dtype}, but the parameter is float"):
+        scale.launch(4, y, x, np.float32(2))
+    with x.acquire(device) as loan:
+        with fails("INVALID_ARGUMENT", f"argument 1 is memory of type {dtype}, but the parameter is float"):
+            scale.launch(4, y, coaster.Read(loan), np.float32(2))
+        loan.write(np.float32([1, 2, 3, 4]))
+        scale.launch(4, y, loan.view(), np.float32(2))
+    assert_array_equal(y.numpy(), [2, 4, 6, 8])
+
+
+@pytest.mark.parametrize(
+    ("value", "name"),
+    [
+        (np.int32(3), "int32"),
+        (np.float64(3), "float64"),
+        (np.array(3, np.uint32), "uint32"),
+        (ctypes.c_int(3), "int32"),
+        ((ctypes.c_int16 * 2)(3, 0), "int16"),
+    ],
+)
+def test_a_value_of_another_type_is_refused(device, value, name):
+    tensor = coaster.Tensor(4)
+    with fails("INVALID_ARGUMENT", f"argument 2 is a value of type {name}, but the parameter is float"):
+        build(device).kernel("scale").launch(4, tensor, tensor, value)
+
+
+def test_a_value_in_the_other_byte_order_is_refused(scale):
+    tensor = coaster.Tensor(4)
+    with fails("INVALID_ARGUMENT", "byte order"):
+        scale.launch(4, tensor, tensor, np.array(3, np.dtype(np.float32).newbyteorder()))
+
+
+class Factor(ctypes.Structure):
+    _fields_ = (("value", ctypes.c_float),)
+
+
+def test_bytes_and_structs_are_passed_as_they_are(scale):
+    x, three = coaster.from_dlpack(np.float32([1, 2]).view(np.uint8)), np.float32(3).tobytes()
+    record = np.array((3,), [("value", np.float32)])
+    for value in (three, Factor(3), (Factor * 1)((3,)), ctypes.create_string_buffer(three, 4), record):
+        y = coaster.Tensor(2)
+        scale.launch(2, y, x, value)
+        assert_array_equal(y.numpy(), [3, 6])
+
+
 def test_local_memory(device):
     tensor = coaster.upload(noise((4, 8), np.float32), device)
     build(device).kernel("reverse").launch(32, tensor, coaster.Local(8 * 4), local=8)
