@@ -101,10 +101,10 @@ public:
   explicit Owner(Handle adopted) noexcept : handle_(adopted) {}
   Owner(Owner &&other) noexcept : handle_(other.release()) {}
   Owner &operator=(Owner &&other) noexcept {
-    reset(other.release());
+    replace(other.release());
     return *this;
   }
-  ~Owner() { reset(); }
+  ~Owner() { replace({}); }
 
   Handle get() const noexcept { return handle_; }
   operator Handle() const noexcept { return handle_; }
@@ -112,12 +112,20 @@ public:
 
   // The caller now has to free the handle.
   [[nodiscard]] Handle release() noexcept { return std::exchange(handle_, Handle{}); }
-  void reset(Handle adopted = {}) noexcept {
-    const Handle old = std::exchange(handle_, adopted);
-    if (old.id != 0) Free(old);
+  // Frees the handle now. Unlike the destructor, it throws if a write-back to imported memory fails.
+  void reset(Handle adopted = {}) {
+    const co_status status = replace(adopted);
+    const bool was_gone =
+        status == CO_ERR_STALE_HANDLE || status == CO_ERR_INVALID_HANDLE || status == CO_ERR_FORKED;
+    if (!was_gone) check(status);
   }
 
 private:
+  co_status replace(Handle adopted) noexcept {
+    const Handle old = std::exchange(handle_, adopted);
+    return old.id != 0 ? Free(old) : co_status{CO_OK};
+  }
+
   Handle handle_{};
 };
 
@@ -243,6 +251,9 @@ public:
     check(co_fill(get(), 0, size(), &value, sizeof value, stream));
   }
 
+  // Declared before its uses, or nvcc 13.0 does not take it for a template.
+  template <class T> static constexpr co_access access_for = std::is_const_v<T> ? CO_READ : CO_READ_WRITE;
+
   // A const T asks for CO_READ, any other T for CO_READ_WRITE.
   template <class T> T *as_native(co_access access = access_for<T>) const & {
     return static_cast<T *>(detail::result_of<void *>(co_mem_as_native, get(), access));
@@ -257,8 +268,6 @@ public:
   template <class T> T *as_native(co_access = {}) const && = delete;
   template <class T> T *as_cuda(co_stream = {}, co_access = {}) const && = delete;
   void *as_opencl(co_stream = {}, co_access = {}) const && = delete;
-
-  template <class T> static constexpr co_access access_for = std::is_const_v<T> ? CO_READ : CO_READ_WRITE;
 };
 
 // A tensor's elements on the host, as a contiguous range. The loan ends with the object.
@@ -272,6 +281,8 @@ public:
   T *begin() const noexcept { return data(); }
   T *end() const noexcept { return data() + size(); }
   T &operator[](size_t index) const noexcept { return data_[index]; }
+  // Ends the loan now, and throws if the write-back to imported memory fails.
+  void reset() { memory_.reset(); }
 
 private:
   Memory memory_;
@@ -314,6 +325,7 @@ public:
   }
   void prefetch(co_backend backend) const { check(co_tensor_prefetch(get(), backend)); }
   void evict(co_backend backend) const { check(co_tensor_evict(get(), backend)); }
+  void advise(co_advice advice) const { check(co_tensor_advise(get(), advice)); }
 };
 
 class Program : public Owner<co_program, co_program_free> {
@@ -376,11 +388,12 @@ template <class Buffer> co_arg overwrites(const Buffer &buffer) {
 }
 inline co_arg local_memory(size_t size) { return co_arg{{}, {}, nullptr, size, CO_READ_WRITE, 0}; }
 
-// Queues the kernel on stream.
+// Queues the kernel on stream. Throws if it would read a tensor or a number as another type.
 template <class... Args>
 void launch(co_stream stream, co_kernel kernel, const Grid &grid, const Args &...args) {
   const std::array<co_arg, sizeof...(Args)> list{detail::to_arg(args)...};
-  check(co_launch(kernel, &grid, list.data(), list.size(), stream));
+  static constexpr std::array<co_dtype, sizeof...(Args)> dtypes{dtype_of<Args>...};
+  check(co_launch_typed(kernel, &grid, list.data(), dtypes.data(), list.size(), stream));
 }
 
 // Returns when the kernel has finished.

@@ -73,10 +73,29 @@ void owners_free_once(const Backend &backend) {
   EXPECT(is_freed(released));
 }
 
+co_status free_and_fail(co_mem memory) {
+  co_free(memory);
+  return CO_ERR_DEVICE;
+}
+
+void only_reset_reports_a_failed_free(const Backend &backend) {
+  using Failing = Owner<co_mem, free_and_fail>;
+  static_assert(std::is_nothrow_destructible_v<Failing>);
+  Failing owner(Memory(backend, 16).release());
+  owner = Failing(Memory(backend, 16).release());
+  const co_mem second = owner;
+  EXPECT_THROWS(CO_ERR_DEVICE, owner.reset(Memory(backend, 16).release()));
+  EXPECT(is_freed(second) && !is_freed(owner));
+
+  Memory freed_in_c(backend, 16);
+  check(co_free(freed_in_c));
+  EXPECT_THROWS(CO_OK, freed_in_c.reset());
+}
+
 void errors_carry_status_and_message(const Backend &backend) {
   try {
     Memory(backend, 8).sync_in(Numbers{1, 2}, 12345);
-    EXPECT(!"a transfer past the end throws");
+    expect(false, __LINE__, "a transfer past the end throws");
   } catch (const Error &error) {
     EXPECT(error.status() == CO_ERR_OUT_OF_RANGE);
     EXPECT(std::string(error.what()).find("12345") != std::string::npos);
@@ -157,6 +176,12 @@ void loans_end_with_their_scope(const Backend &backend) {
   tensor.slice(1, 2).acquire(backend).fill(int32_t{9});
   tensor.evict(backend);
 
+  Loan<int32_t> ended = tensor.borrow<int32_t>(host);
+  ended.reset();
+  EXPECT(ended.size() == 0 && tensor.acquire(backend).size() == 24);
+  tensor.advise(CO_ADVICE_EXCLUSIVE);
+  EXPECT_THROWS(CO_ERR_INVALID_HANDLE, Tensor().advise(CO_ADVICE_EXCLUSIVE));
+
   const auto numbers = tensor.reshape({6}).borrow<const int32_t>(host);
   EXPECT(Numbers(numbers.begin(), numbers.end()) == Numbers{1, 2, 9, 9, 5, 6} && numbers[4] == 5);
   EXPECT(tensor.acquire(backend, CO_READ).size() == 24);
@@ -219,15 +244,30 @@ void launch_packs_every_kind_of_argument(const Backend &backend) {
                 launch(kernel, Grid(4).with_local(3), memory, tensor, bias, 1, local_memory(12)));
 }
 
-#define CASE(function) std::pair(#function, function)
+void launch_refuses_what_the_kernel_would_misread(const Backend &backend) {
+  const Kernel kernel = affine_kernel(backend);
+  const Grid grid = Grid(4, 2).with_local(2, 1);
+  const Tensor ints = Tensor::zeros<int32_t>({8}), floats = Tensor::zeros<float>({8});
+  const Memory bias = Memory::from(backend, Numbers{100});
+  // A C function does not tell its types.
+  const co_status refused = backend.info().framework == CO_NATIVE ? CO_OK : CO_ERR_INVALID_ARGUMENT;
+  EXPECT_THROWS(refused, launch(kernel, grid, ints, ints, bias, 2.0f, local_memory(8)));
+  EXPECT_THROWS(refused, launch(kernel, grid, ints, reads(floats), bias, 2, local_memory(8)));
+  launch(kernel, grid, ints, reads(floats.acquire(backend)), bias, 2u, local_memory(8));
+  EXPECT(ints.acquire(backend, CO_READ).to_vector<int32_t>() == Numbers(8, 100));
+}
+
+#define CASE(function) std::make_pair(#function, &function)
 const std::array cases = {CASE(owners_free_once),
+                          CASE(only_reset_reports_a_failed_free),
                           CASE(errors_carry_status_and_message),
                           CASE(transfers_take_any_contiguous_range),
                           CASE(streams_queue_work),
                           CASE(raw_objects_belong_to_their_framework),
                           CASE(backends_describe_themselves),
                           CASE(loans_end_with_their_scope),
-                          CASE(launch_packs_every_kind_of_argument)};
+                          CASE(launch_packs_every_kind_of_argument),
+                          CASE(launch_refuses_what_the_kernel_would_misread)};
 
 bool passes(const char *name, void (*run)(const Backend &), co_device device) {
   std::cout << device_info(device).name << ": " << name << ": ";
