@@ -20,8 +20,8 @@ function(add_fake_driver target name)
 endfunction()
 
 add_library(fake_cuda_objects OBJECT
-  cuda/builtin_kernels.cpp cuda/calls.cpp cuda/contexts.cpp cuda/controls.cpp cuda/devices.cpp
-  cuda/kernels.cpp cuda/memory.cpp cuda/schedule.cpp cuda/streams.cpp cuda/transfers.cpp)
+  cuda/builtin_kernels.cpp cuda/calls.cpp cuda/capture.cpp cuda/contexts.cpp cuda/controls.cpp cuda/devices.cpp
+  cuda/graphs.cpp cuda/kernels.cpp cuda/memory.cpp cuda/schedule.cpp cuda/streams.cpp cuda/transfers.cpp)
 
 function(add_fake_cuda target hidden_symbol)
   add_fake_driver(${target} cuda $<TARGET_OBJECTS:fake_cuda_objects>)

@@ -5,8 +5,8 @@
 #include <stdint.h>
 
 /* Only calls that a real driver can fail are counted: those that create, queue, wait or release.
- * Queries of properties and changes of the current context always work. A failed release still
- * releases, and a failed wait leaves none of its work running, since a caller can mend neither. */
+ * Queries of properties, changes of the current context, captures and graphs always work. A failed release
+ * still releases, and a failed wait leaves none of its work running, since a caller can mend neither. */
 typedef struct fake_faults {
   /* Fails the nth such call from now (1 is the next) whose name starts with prefix ("" for any).
    * With for_good, every counted call after it fails as well. */

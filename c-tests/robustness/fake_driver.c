@@ -24,7 +24,10 @@ SCOPED_CHILD(misuse_the_driver) {
   CHECK_EQ(CU(cuCtxPushCurrent_v2)(raw_context(t)), 0);
   CHECK_EQ(CU(cuMemAlloc_v2)(&buffer, SIZE), 0);
   CHECK(CU(cuMemsetD8Async)(buffer, 0, SIZE + 1, stream) != 0);
-  CHECK_EQ(CU(cuMemsetD8Async)(buffer, 0, SIZE, stream), 0);
+  co_mem adopted;
+  OK(co_mem_from_raw(t->backend, &(co_raw){.framework = CO_CUDA, .data = buffer, .size = SIZE}, CO_BLOCKING,
+                     &adopted));
+  OK(co_fill(own_mem(adopted), 0, SIZE, "x", 1, new_stream(t->backend)));
   CHECK_EQ(CU(cuMemFree_v2)(buffer), 0);
   CHECK(CU(cuMemsetD8Async)(buffer, 0, SIZE, stream) != 0);
   CHECK_EQ(faults_of(t)->violations(), 4);

@@ -18,8 +18,8 @@ size_t rect_word_size(const std::string &name) {
   return 0;
 }
 
-std::function<void()> copy_rect(const Context &context, size_t word, const Box &box) {
-  if (box.words == 0 || box.rows == 0 || box.slices == 0) return [] {};
+Work copy_rect(const Context &context, size_t word, const Box &box) {
+  if (box.words == 0 || box.rows == 0 || box.slices == 0) return {[] {}};
   size_t width = box.words * word;
   auto resolve = [&](Address start, uint64_t row_pitch, uint64_t slice_pitch) {
     uint64_t steps = (box.rows > 1 ? row_pitch : 0) | (box.slices > 1 ? slice_pitch : 0);
@@ -29,20 +29,21 @@ std::function<void()> copy_rect(const Context &context, size_t word, const Box &
   };
   Span to = resolve(box.to, box.to_row_pitch, box.to_slice_pitch);
   Span from = resolve(box.from, box.from_row_pitch, box.from_slice_pitch);
-  return [=] {
+  auto run = [=] {
     // Backwards, because a kernel's items have no order.
     for (uint64_t slice = box.slices; slice-- > 0;)
       for (uint64_t row = box.rows; row-- > 0;)
         std::memmove(to.bytes + slice * box.to_slice_pitch + row * box.to_row_pitch,
                      from.bytes + slice * box.from_slice_pitch + row * box.from_row_pitch, width);
   };
+  return {run, {to.block, from.block}};
 }
 
 // The table may itself be the result of queued work, so it is read only when the kernel runs.
-std::function<void()> copy_list(const std::shared_ptr<Context> &context, Address address, size_t count) {
+Work copy_list(const std::shared_ptr<Context> &context, Address address, size_t count) {
   demand(address % alignof(Piece) == 0, INVALID_VALUE, "the table is not aligned");
   Span table = reachable_span(*context, address, count * sizeof(Piece));
-  return [=] {
+  auto run = [=] {
     for (size_t i = count; i-- > 0;) {
       Piece piece = reinterpret_cast<const Piece *>(table.bytes)[i];
       if (piece.size == 0) continue;
@@ -50,6 +51,7 @@ std::function<void()> copy_list(const std::shared_ptr<Context> &context, Address
                    reachable_span(*context, piece.from, piece.size).bytes, piece.size);
     }
   };
+  return {run, {table.block}};
 }
 } // namespace
 
@@ -58,8 +60,8 @@ size_t builtin_parameter_count(const std::string &name) {
   return rect_word_size(name) ? BOX_PARAMETERS : 0;
 }
 
-std::function<void()> builtin_work(const std::string &name, const std::shared_ptr<Context> &context,
-                                   unsigned blocks, void **parameters) {
+Work builtin_work(const std::string &name, const std::shared_ptr<Context> &context, unsigned blocks,
+                  void **parameters) {
   uint64_t values[BOX_PARAMETERS] = {};
   for (size_t i = 0; i < builtin_parameter_count(name); i++)
     std::memcpy(&values[i], parameters[i], sizeof *values);

@@ -7,6 +7,7 @@ thread_local struct {
   Handle entries[32];
   size_t depth;
 } stack;
+thread_local uint64_t device_waits = 0;
 
 Handle top() { return stack.depth ? stack.entries[stack.depth - 1] : 0; }
 
@@ -23,21 +24,64 @@ void push(Handle context) {
   stack.entries[stack.depth++] = context;
 }
 
-Handle new_context(int device) {
+// It is inactive until it gets an id.
+void add_context(Handle handle, int device) {
   auto context = std::make_shared<Context>();
-  context->handle = driver().new_handle();
+  context->handle = handle;
   context->device = device;
   context->legacy_stream = new_stream(context, false);
-  driver().contexts[context->handle] = context;
-  return context->handle;
+  driver().contexts[handle] = context;
 }
 
-void synchronize(const Context &context) {
-  for (auto streams = context.streams; auto &stream : streams) wait_for(stream->end());
+void activate(Handle handle) {
+  auto context = find_context(handle);
+  if (!context->id) context->id = driver().new_handle();
+}
+
+std::shared_ptr<Context> active_context(Handle handle) {
+  auto context = find_context(handle);
+  require(context->id != 0, CONTEXT_IS_DESTROYED);
+  return context;
+}
+
+void destroy(std::shared_ptr<Context> context) {
+  wait_for_device(*context);
+  context->error = INVALID_CONTEXT; // for whatever was left in it
+  for (auto &stream : context->streams) abandon_capture(*stream);
+  context->streams.clear();
+  context->per_thread_streams.clear();
+  context->legacy_stream.reset();
+  driver().contexts.erase(context->handle);
+}
+
+// Unlike cuCtxDestroy here, a reset takes the context's objects with it, so they count as no leak.
+void reset_primary(int device) {
+  Handle handle = driver().primary_contexts[device];
+  if (!handle) return;
+  auto context = find_context(handle);
+  destroy(context);
+  release_blocks_of(*context);
+  std::erase_if(driver().streams, [&](auto &entry) { return entry.second->context == context; });
+  std::erase_if(driver().events, [&](auto &entry) { return entry.second.context == context; });
+  std::erase_if(driver().modules, [&](auto &entry) { return entry.second.context == context; });
+  std::erase_if(driver().functions,
+                [](auto &entry) { return !driver().modules.contains(entry.second.module); });
+  for (auto &[other_handle, other] : driver().contexts) other->peers.erase(handle);
+  add_context(handle, device);
 }
 } // namespace
 
-std::shared_ptr<Context> current_context() { return find_context(top()); }
+void wait_for_device(const Context &context) {
+  device_waits++;
+  driver().counts.device_waits++;
+  std::vector<Point> ends;
+  for (auto &stream : context.streams) ends.push_back(stream->end());
+  for (const Point &end : ends) wait_for(end);
+}
+
+uint64_t device_waits_of_this_thread() { return device_waits; }
+
+std::shared_ptr<Context> current_context() { return active_context(top()); }
 
 void require_healthy(const Context &context) { require(context.error == SUCCESS, context.error); }
 
@@ -52,7 +96,9 @@ Result cuDevicePrimaryCtxRetain(Handle *context, int device) {
   DRIVER_CALL(Create, {
     require_device(device);
     Handle &primary = driver().primary_contexts[device];
-    if (!primary) primary = new_context(device);
+    if (!primary) add_context(primary = driver().new_handle(), device);
+    activate(primary);
+    driver().primary_retains[device]++;
     *context = primary;
   });
 }
@@ -60,14 +106,37 @@ Result cuDevicePrimaryCtxRetain(Handle *context, int device) {
 Result cuDevicePrimaryCtxRelease_v2(int device) {
   DRIVER_CALL(Release, {
     require_device(device);
-    demand(driver().primary_contexts[device], INVALID_CONTEXT, "the context was never retained");
+    demand(driver().primary_retains[device] > 0, INVALID_CONTEXT, "the context is not retained");
+    if (--driver().primary_retains[device] == 0) reset_primary(device);
   });
+}
+
+Result cuDevicePrimaryCtxReset_v2(int device) {
+  DRIVER_CALL(Query, {
+    require_device(device);
+    reset_primary(device);
+  });
+}
+Result cuDevicePrimaryCtxReset(int device) { return cuDevicePrimaryCtxReset_v2(device); }
+
+Result cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+  DRIVER_CALL(Query, {
+    require_device(device);
+    Handle primary = driver().primary_contexts[device];
+    *flags = 0;
+    *active = primary && find_context(primary)->id != 0;
+  });
+}
+
+Result cuCtxGetId(Handle context, uint64_t *id) {
+  DRIVER_CALL(Query, { *id = active_context(context ? context : top())->id; });
 }
 
 Result cuCtxCreate_v2(Handle *context, unsigned, int device) {
   DRIVER_CALL(Create, {
     require_device(device);
-    *context = new_context(device);
+    add_context(*context = driver().new_handle(), device);
+    activate(*context);
     push(*context);
   });
 }
@@ -76,12 +145,7 @@ Result cuCtxDestroy_v2(Handle handle) {
   DRIVER_CALL(Release, {
     auto context = find_context(handle);
     demand(handle != driver().primary_contexts[context->device], INVALID_CONTEXT, "the context is primary");
-    synchronize(*context);
-    context->error = INVALID_CONTEXT; // for whatever was left in it
-    context->streams.clear();
-    context->per_thread_streams.clear();
-    context->legacy_stream.reset();
-    driver().contexts.erase(handle);
+    destroy(context);
     if (top() == handle) stack.depth--;
   });
 }
@@ -97,7 +161,9 @@ Result cuCtxGetDevice(int *device) {
 }
 Result cuCtxSynchronize() {
   DRIVER_CALL(Wait, {
-    synchronize(*current_context());
+    auto context = current_context();
+    refuse_under_capture(*context);
+    wait_for_device(*context);
     healthy_context();
   });
 }

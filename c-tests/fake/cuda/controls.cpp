@@ -19,6 +19,9 @@ fake_cuda_counts counts() {
   result.streams = driver().streams.size();
   result.events = driver().events.size();
   result.modules = driver().modules.size();
+  result.graphs = driver().graphs.size() + driver().executables.size();
+  result.device_waits_of_this_thread = device_waits_of_this_thread();
+  for (uint64_t retains : driver().primary_retains) result.primary_retains += retains;
   return result;
 }
 
@@ -97,6 +100,11 @@ void set_peer_access(bool possible) {
   auto lock = lock_driver();
   driver().peers_possible = possible;
 }
+
+void wait_for_destructors() {
+  auto lock = lock_driver();
+  driver().unblocked.wait(lock, [] { return driver().due_destructors == 0; });
+}
 } // namespace
 
 extern "C" const fake_cuda fake_cuda_controls = {
@@ -107,4 +115,5 @@ extern "C" const fake_cuda fake_cuda_controls = {
     release,
     set_memory_bytes,
     set_peer_access,
-    counts};
+    counts,
+    wait_for_destructors};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <sstream>
 
@@ -66,6 +67,12 @@ public:
     body_(origin, items_.data(), arguments_.data());
   }
 
+  Resources blocks() const {
+    Resources blocks;
+    for (const Span &span : spans_) blocks.push_back(span.block);
+    return blocks;
+  }
+
 private:
   void add_value(std::vector<char> bytes) {
     arguments_.push_back(values_.emplace_back(std::move(bytes)).data());
@@ -99,19 +106,23 @@ std::array<size_t, 3> count_items(Extent grid, Extent block) {
 void launch(const Function &function, Extent grid, Extent block, unsigned shared_bytes, Stream &stream,
             void **parameters) {
   auto context = healthy_context();
-  demand(lookup(driver().modules, function.module).context == context && stream.context == context,
-         INVALID_HANDLE, "the function or the stream is not of the current context");
+  Module &module = lookup(driver().modules, function.module);
+  demand(module.context == context && stream.context == context, INVALID_HANDLE,
+         "the function or the stream is not of the current context");
   demand(parameters || function.definition.parameter_sizes.empty(), INVALID_VALUE, "the parameters are null");
   require(shared_bytes <= unsigned(function.max_shared_bytes), INVALID_VALUE);
   auto items = count_items(grid, block);
+  Work work;
   if (std::exchange(driver().fault_next_launch, false)) {
-    enqueue_work(stream, [] { throw ILLEGAL_ADDRESS; });
+    work = {[] { throw ILLEGAL_ADDRESS; }};
   } else if (function.definition.body) {
     auto queued = std::make_shared<Launch>(function.definition, *context, items, shared_bytes, parameters);
-    enqueue_work(stream, [queued] { queued->run(); });
+    work = {[queued] { queued->run(); }, queued->blocks()};
   } else {
-    enqueue_work(stream, builtin_work(function.name, context, grid[0], parameters));
+    work = builtin_work(function.name, context, grid[0], parameters);
   }
+  work.uses.push_back(module.code);
+  enqueue_work(stream, work);
   driver().counts.launches++;
 }
 } // namespace
@@ -121,11 +132,15 @@ Result cuModuleLoadDataEx(Handle *module, const char *image, unsigned count, con
                           void **values) {
   DRIVER_CALL(Create, {
     auto context = healthy_context();
+    refuse_unsafe_call();
     std::string text = image;
     require(!text.starts_with("\177ELF") && !text.starts_with("\x50\xed\x55\xba"), NO_BINARY_FOR_GPU);
+    const char *no_jit = std::getenv("CUDA_DISABLE_PTX_JIT");
+    require(!no_jit || std::strcmp(no_jit, "1") != 0, JIT_COMPILATION_DISABLED);
     const char *error = syntax_error(text);
     if (error) write_error_log(error, count, options, values);
     require(!error, INVALID_PTX);
+    wait_for_device(*context);
     driver().modules.emplace(*module = driver().new_handle(), Module{context, text});
   });
 }
@@ -136,9 +151,12 @@ Result cuModuleLoadData(Handle *module, const char *image) {
 
 Result cuModuleUnload(Handle handle) {
   DRIVER_CALL(Release, {
+    refuse_unsafe_call();
+    wait_for_device(*current_context());
     Module &module = lookup(driver().modules, handle);
     demand(module.context == current_context(), INVALID_CONTEXT, "the module is not of the current context");
     for (auto &entry : module.functions) driver().functions.erase(entry.second);
+    module.code->released = true;
     driver().modules.erase(handle);
     healthy_context();
   });

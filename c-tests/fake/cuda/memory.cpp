@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -84,21 +85,44 @@ void add(Block *block) {
   counts.peak_pinned_bytes = std::max(counts.peak_pinned_bytes, counts.pinned_bytes);
 }
 
-// CUDA says only that a free "may" synchronize, so work still queued on the block is a violation.
+bool is_in_library(const void *code) {
+  Dl_info found;
+  return dladdr(code, &found) && std::strstr(found.dli_fname, "libcoaster");
+}
+
+// The code that queued each operation that has yet to use the block.
+std::set<const void *> users_of(const std::shared_ptr<Resource> &block) {
+  std::set<const void *> callers;
+  for (auto &[handle, context] : driver().contexts) {
+    if (context->error != SUCCESS) continue; // its work never runs
+    for (auto &stream : context->streams)
+      for (const Operation &operation : stream->queue)
+        if (std::ranges::count(operation.uses, block)) callers.insert(operation.caller);
+  }
+  return callers;
+}
+
+void release(std::shared_ptr<Block> block) {
+  if (std::exchange(block->released, true)) return;
+  driver().blocks.erase(block->address);
+  usage(*block) -= block->size;
+}
+
+// CUDA says only that a free "may" synchronize, so the library must not leave its own work to that.
 void remove(Address address, bool on_device, bool owns_bytes, Result if_unknown) {
   auto context = current_context();
+  refuse_unsafe_call();
+  if (address == 0 && owns_bytes) return;
   auto found = driver().blocks.find(address);
   demand(found != driver().blocks.end() && found->second->on_device == on_device &&
              found->second->owns_bytes == owns_bytes,
          if_unknown, "no such block starts at the address");
-  auto block = std::move(found->second);
-  driver().blocks.erase(found);
-  usage(*block) -= block->size;
-  if (context->error != SUCCESS) run_unblocked_work(); // drops the failed context's work
-  if (block.use_count() > 1) {
-    note_violation("queued work still uses the memory");
-    run_unblocked_work();
-  }
+  auto block = found->second;
+  if (std::ranges::any_of(users_of(block), is_in_library))
+    note_violation("the library's queued work still uses the memory");
+  wait_for_device(*block->context);
+  if (!users_of(block).empty()) run_unblocked_work(); // of other contexts
+  release(block);
   if (!owns_bytes && !is_mapped(address, block->size)) note_violation("the range was unmapped while pinned");
   require_healthy(*context);
 }
@@ -133,6 +157,11 @@ Block::~Block() {
   if (owns_bytes) munmap(bytes, size);
 }
 
+void release_blocks_of(const Context &context) {
+  for (auto blocks = driver().blocks; auto &[address, block] : blocks)
+    if (block->context.get() == &context) release(block);
+}
+
 Span device_span(Address address, size_t size) {
   auto block = block_overlapping(address, 1);
   demand(block != nullptr, INVALID_VALUE, "the device address is freed, or was never allocated");
@@ -161,19 +190,21 @@ extern "C" {
 Result cuMemAlloc_v2(Address *address, size_t size) {
   DRIVER_CALL(Create, {
     auto context = healthy_context();
+    refuse_unsafe_call();
     demand(size > 0, INVALID_VALUE, "the size is 0");
     require(size <= driver().memory_bytes - driver().used_bytes[context->device], OUT_OF_MEMORY);
     char *bytes = map_garbage(size);
     *address = new_device_address(size);
-    add(new Block{*address, size, context, bytes, true, true});
+    add(new Block{{}, *address, size, context, bytes, true, true});
   });
 }
 
 Result cuMemHostAlloc(void **pointer, size_t size, unsigned) {
   DRIVER_CALL(Create, {
     auto context = healthy_context();
+    refuse_unsafe_call();
     char *bytes = map_garbage(size);
-    add(new Block{reinterpret_cast<Address>(bytes), size, context, bytes, false, true});
+    add(new Block{{}, reinterpret_cast<Address>(bytes), size, context, bytes, false, true});
     *pointer = bytes;
   });
 }
@@ -181,11 +212,12 @@ Result cuMemHostAlloc(void **pointer, size_t size, unsigned) {
 Result cuMemHostRegister_v2(void *pointer, size_t size, unsigned flags) {
   DRIVER_CALL(Create, {
     auto context = healthy_context();
+    refuse_unsafe_call();
     auto address = reinterpret_cast<Address>(pointer);
     demand(size > 0 && flags <= REGISTER_FLAGS, INVALID_VALUE, "the size is 0, or a flag is unknown");
     require(!block_overlapping(address, size), HOST_MEMORY_ALREADY_REGISTERED);
     demand(is_mapped(address, size), INVALID_VALUE, "the range is not mapped");
-    add(new Block{address, size, context, static_cast<char *>(pointer), false, false});
+    add(new Block{{}, address, size, context, static_cast<char *>(pointer), false, false});
   });
 }
 

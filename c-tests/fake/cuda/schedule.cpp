@@ -13,6 +13,15 @@ void add_legacy_order(Stream &stream, Operation &operation) {
   for (auto &other : context.streams)
     if (other->joins_legacy && !other->queue.empty()) operation.after.push_back(other->end());
 }
+
+bool has_its_resources(const Operation &operation) {
+  for (auto &resource : operation.uses) {
+    if (!resource || !resource->released) continue;
+    note_violation("work runs after its memory was freed or its module unloaded");
+    return false;
+  }
+  return true;
+}
 } // namespace
 
 std::shared_ptr<Stream> new_stream(const std::shared_ptr<Context> &context, bool joins_legacy) {
@@ -26,14 +35,16 @@ std::shared_ptr<Stream> new_stream(const std::shared_ptr<Context> &context, bool
 
 void enqueue(Stream &stream, Operation operation) {
   require_healthy(*stream.context);
-  demand(!stream.capturing, STREAM_CAPTURE_UNSUPPORTED, "work on a stream under capture would never run");
+  if (stream.capture) return capture_operation(stream, std::move(operation));
+  refuse_under_capture(stream);
+  operation.caller = current_caller();
   add_legacy_order(stream, operation);
   stream.queue.push_back(std::move(operation));
   if (stream.queue.size() > QUEUE_DEPTH) try_reach({stream.shared_from_this(), stream.finished + 1});
 }
 
-void enqueue_work(Stream &stream, std::function<void()> work) {
-  enqueue(stream, {{}, [work = std::move(work)] { return work(), true; }});
+void enqueue_work(Stream &stream, Work work) {
+  enqueue(stream, {{}, [run = std::move(work.run)] { return run(), true; }, std::move(work.uses)});
 }
 
 bool is_reached(const Point &point) { return !point.stream || point.stream->finished >= point.position; }
@@ -45,7 +56,7 @@ bool try_reach(const Point &point) {
     for (const Point &earlier : next.after)
       if (!try_reach(earlier)) return false;
     try {
-      if (stream.context->error == SUCCESS && !next.try_run()) return false;
+      if (stream.context->error == SUCCESS && has_its_resources(next) && !next.try_run()) return false;
     } catch (Result) {
       stream.context->error = ILLEGAL_ADDRESS;
       driver().unblocked.notify_all();

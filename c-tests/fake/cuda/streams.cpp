@@ -2,7 +2,6 @@
 #include "driver.hpp"
 
 namespace {
-constexpr Handle LEGACY_STREAM = 1, PER_THREAD_STREAM = 2, EMPTY_GRAPH = 0x6;
 constexpr unsigned STREAM_NON_BLOCKING = 1, EVENT_DISABLE_TIMING = 2, EVENT_FLAGS = 7;
 constexpr int POLLS_BEFORE_PROGRESS = 2;
 
@@ -15,11 +14,12 @@ void poll(const Point &point, int &polls, const Context &context) {
 
 // Waiting for the legacy stream also waits for the streams that it is ordered with.
 Point completion(Stream &stream) {
-  demand(!stream.capturing, STREAM_CAPTURE_UNSUPPORTED, "the stream is under capture");
+  refuse_under_capture(stream);
+  refuse_unsafe_call();
   bool joins_work = false;
   if (&stream == stream.context->legacy_stream.get())
     for (auto &other : stream.context->streams) joins_work |= other->joins_legacy && !other->queue.empty();
-  if (joins_work) enqueue_work(stream, [] {});
+  if (joins_work) enqueue_work(stream, {[] {}});
   return stream.end();
 }
 
@@ -62,7 +62,9 @@ Result cuStreamCreate(Handle *stream, unsigned flags) {
 Result cuStreamDestroy_v2(Handle stream) {
   DRIVER_CALL(Release, {
     current_context();
-    lookup(driver().streams, stream)->destroyed = true;
+    auto destroyed = lookup(driver().streams, stream);
+    destroyed->destroyed = true;
+    abandon_capture(*destroyed);
     driver().streams.erase(stream);
     healthy_context();
   });
@@ -83,10 +85,13 @@ Result cuStreamQuery(Handle handle) {
   });
 }
 
-Result cuStreamWaitEvent(Handle stream, Handle event, unsigned flags) {
+Result cuStreamWaitEvent(Handle stream_handle, Handle event_handle, unsigned flags) {
   DRIVER_CALL(Queue, {
-    demand(flags == 0, INVALID_VALUE, "flags must be 0 outside a capture");
-    enqueue(*find_stream(stream), {{lookup(driver().events, event).point}, [] { return true; }});
+    demand(flags == 0, INVALID_VALUE, "the fake driver takes no flags");
+    auto stream = find_stream(stream_handle);
+    Event &event = lookup(driver().events, event_handle);
+    if (stream->capture || event.capture) return capture_wait(stream, event);
+    enqueue(*stream, {{event.point}, [] { return true; }});
   });
 }
 
@@ -97,33 +102,17 @@ Result cuStreamGetCtx(Handle stream, Handle *context) {
   });
 }
 
-Result cuStreamIsCapturing(Handle stream, int *status) {
-  DRIVER_CALL(Query, { *status = find_stream(stream)->capturing; });
-}
-
-Result cuStreamBeginCapture_v2(Handle stream, int) {
-  DRIVER_CALL(Query, {
-    require(stream > LEGACY_STREAM, STREAM_CAPTURE_UNSUPPORTED);
-    require(!std::exchange(find_stream(stream)->capturing, true), ILLEGAL_STATE);
-  });
-}
-
-Result cuStreamEndCapture(Handle stream, Handle *graph) {
-  DRIVER_CALL(Query, {
-    require(std::exchange(find_stream(stream)->capturing, false), ILLEGAL_STATE);
-    *graph = EMPTY_GRAPH;
-  });
-}
-
-Result cuGraphDestroy(Handle graph) {
-  DRIVER_CALL(Query, { require(graph == EMPTY_GRAPH, INVALID_VALUE); });
-}
-
 Result cuLaunchHostFunc(Handle stream, void (*function)(void *), void *data) {
   DRIVER_CALL(Queue, {
-    auto host_call = std::make_shared<HostCall>();
-    host_call->function = [=] { function(data); };
-    enqueue(*find_stream(stream), {{}, [host_call] { return host_call->try_run(); }});
+    // Each replay of a graph copies this, and so makes a call of its own.
+    auto try_run = [=, host_call = std::shared_ptr<HostCall>()]() mutable {
+      if (!host_call) {
+        host_call = std::make_shared<HostCall>();
+        host_call->function = [=] { function(data); };
+      }
+      return host_call->try_run();
+    };
+    enqueue(*find_stream(stream), {{}, try_run});
   });
 }
 
@@ -149,8 +138,12 @@ Result cuEventRecord(Handle handle, Handle stream_handle) {
     Event &event = lookup(driver().events, handle);
     auto stream = find_stream(stream_handle);
     demand(event.context == stream->context, INVALID_HANDLE, "the event and the stream are of two contexts");
+    require(!stream->capture || !stream->capture->invalidated, STREAM_CAPTURE_INVALIDATED);
+    event.capture = stream->capture;
+    event.nodes_behind = stream->nodes_behind;
+    if (event.capture) return;
     auto time = std::make_shared<std::chrono::steady_clock::time_point>();
-    enqueue_work(*stream, [time] { *time = std::chrono::steady_clock::now(); });
+    enqueue_work(*stream, {[time] { *time = std::chrono::steady_clock::now(); }});
     event.point = stream->end();
     event.time = time;
     event.polls = 0;
@@ -160,6 +153,8 @@ Result cuEventRecord(Handle handle, Handle stream_handle) {
 Result cuEventQuery(Handle handle) {
   DRIVER_CALL(Wait, {
     Event &event = lookup(driver().events, handle);
+    refuse_captured(event);
+    refuse_unsafe_call();
     poll(event.point, event.polls, *event.context);
   });
 }
@@ -168,6 +163,8 @@ Result cuEventSynchronize(Handle handle) {
   DRIVER_CALL(Wait, {
     current_context();
     Event event = lookup(driver().events, handle);
+    refuse_captured(event);
+    refuse_unsafe_call();
     wait_for(event.point);
     require_healthy(*event.context);
   });
@@ -178,6 +175,8 @@ Result cuEventElapsedTime(float *milliseconds, Handle start_handle, Handle end_h
     healthy_context();
     Event &start = lookup(driver().events, start_handle);
     Event &end = lookup(driver().events, end_handle);
+    refuse_captured(start);
+    refuse_captured(end);
     demand(start.timed && end.timed && start.time && end.time, INVALID_HANDLE, "an event has no time");
     require(start.context == end.context, INVALID_HANDLE);
     require(is_reached(start.point) && is_reached(end.point), NOT_READY);

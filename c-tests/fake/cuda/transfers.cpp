@@ -40,6 +40,11 @@ void queue_copy(Copy copy, Handle stream_handle) {
   Span from = resolve(copy.from, copy), to = resolve(copy.to, copy);
   demand(copy.height > 1 || from.bytes + copy.width <= to.bytes || to.bytes + copy.width <= from.bytes,
          INVALID_VALUE, "the source and the destination overlap");
+  if (!from.block || !to.block) {
+    if (stream->capture) note_violation("a graph would keep the address of pageable memory");
+    refuse_under_capture(*stream);
+  }
+  if (!to.block) refuse_unsafe_call();
   std::shared_ptr<char[]> staged;
   if (!from.block) {
     staged.reset(new char[copy.width * copy.height]);
@@ -47,9 +52,10 @@ void queue_copy(Copy copy, Handle stream_handle) {
     from.bytes = staged.get();
     copy.from.pitch = copy.width;
   }
-  enqueue_work(*stream, [copy, from, to, staged] {
+  auto run = [copy, from, to, staged] {
     copy_rows(to.bytes, copy.to.pitch, from.bytes, copy.from.pitch, copy);
-  });
+  };
+  enqueue_work(*stream, {run, {from.block, to.block}});
   driver().counts.copies++;
   if (from.block && to.block && from.block->on_device && to.block->on_device)
     driver().counts.peer_copies += from.block->context->device != to.block->context->device;
@@ -62,6 +68,7 @@ void queue_linear(Side to, Side from, size_t size, Handle stream) { queue_copy({
 
 // The calls without a stream wait only if the host's memory would otherwise still be in use.
 void copy_on_legacy_stream(Side to, Side from, size_t size) {
+  refuse_unsafe_call();
   queue_linear(to, from, size, 0);
   if (to.type == HOST || (from.type == HOST && host_span(from.host, size).block))
     wait_for(find_stream(0)->end());
@@ -73,7 +80,7 @@ template <class Word> void queue_memset(Address address, Word value, size_t coun
   if (count == 0) return;
   demand(address % sizeof(Word) == 0, INVALID_VALUE, "the address is not aligned to the pattern");
   Span to = reachable_span(*stream->context, address, count * sizeof(Word));
-  enqueue_work(*stream, [=] { std::fill_n(reinterpret_cast<Word *>(to.bytes), count, value); });
+  enqueue_work(*stream, {[=] { std::fill_n(reinterpret_cast<Word *>(to.bytes), count, value); }, {to.block}});
 }
 
 void check_pitch(const Side &side, size_t width) {
