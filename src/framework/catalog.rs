@@ -32,7 +32,7 @@ pub struct Traits {
     pub worthwhile_copy: usize,
     /// A small upload travels inside its command, so pinning its source gains nothing.
     pub inlines_small_uploads: bool,
-    /// `Queue::copy_list` works, and it and strided copies run at the bus's speed on pinned memory
+    /// `Queue::copy_list` may work, and it and strided copies run at the bus's speed on pinned memory
     /// where all is aligned to `WIDEST_WORD`.
     pub has_copy_kernels: bool,
     /// `Device::export_buffer` may work.
@@ -124,7 +124,7 @@ impl Device {
         std::ptr::eq(self, other) || (self.uuid.is_some() && self.uuid == other.uuid)
     }
 
-    /// Starts the device's own raw context, which stays for the life of the process.
+    /// Starts the device's own raw context, anew after a reset. It stays for the life of the process.
     pub fn start(&self) -> Result<usize> {
         self.framework.driver().start(self)
     }

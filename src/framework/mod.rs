@@ -82,6 +82,11 @@ pub trait Context: Any + Send + Sync {
     /// The driver's own context, or 0.
     fn raw(&self) -> usize;
 
+    /// False once the program has reset the device. `raw` may then name a new context.
+    fn is_alive(&self) -> bool {
+        true
+    }
+
     fn allocate(&self, space: Space, size: usize) -> Result<Buffer>;
 
     /// Whether queues copy to and from this host memory at full speed and in the background.
@@ -112,7 +117,8 @@ pub trait Context: Any + Send + Sync {
         drop(owner);
     }
 
-    /// Completes what `release_later` put off, and drops what graphs have let go of.
+    /// Completes what `release_later` put off, and drops what graphs have let go of. The caller holds
+    /// no lock.
     fn finish_releases(&self) {}
 
     /// Checks that the caller's device memory is this context's, and holds `size` bytes.
@@ -179,7 +185,8 @@ pub trait Queue: Any + Send + Sync {
     /// Both layouts have the same extent.
     unsafe fn copy_strided(&self, dst: &Layout, src: &Layout) -> Result;
 
-    /// `table` is pinned memory, for this call's use until the copies have run.
+    /// `table` is pinned memory, for this call's use until the copies have run. `Unsupported` leaves
+    /// every piece in the iterator.
     unsafe fn copy_list(&self, _pieces: &mut dyn Iterator<Item = Piece>, _table: usize) -> Result {
         unsupported("lists of copies")
     }

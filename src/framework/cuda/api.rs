@@ -13,6 +13,13 @@ pub const SUCCESS: Code = CUresult::CUDA_SUCCESS as Code;
 pub const NOT_READY: Code = CUresult::CUDA_ERROR_NOT_READY as Code;
 pub const INVALID_VALUE: Code = CUresult::CUDA_ERROR_INVALID_VALUE as Code;
 pub const OUT_OF_MEMORY: Code = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code;
+pub const INVALID_CONTEXT: Code = CUresult::CUDA_ERROR_INVALID_CONTEXT as Code;
+pub const CONTEXT_IS_DESTROYED: Code = CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED as Code;
+pub const CAPTURE_IMPLICIT: Code = CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as Code;
+
+pub const CAPTURE_NONE: c_uint = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as c_uint;
+pub const CAPTURE_ACTIVE: c_uint = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as c_uint;
+const RELAXED_MODE: c_uint = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
 
 /// Checks each signature against the crate's, which leaves no reference for the linker.
 macro_rules! checked_table {
@@ -32,6 +39,8 @@ checked_table!(Functions {
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
     cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
+    cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
     cuCtxGetCurrent(*mut CUcontext);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
@@ -91,6 +100,24 @@ function_table!(ErrorNames {
     cuGetErrorName: unsafe extern "C" fn(Code, *mut *const c_char) -> Code,
 });
 
+// Since CUDA 11.3.
+function_table!(UserObjects {
+    cuStreamGetCaptureInfo_v2:
+        unsafe extern "C" fn(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut c_void, *mut usize) -> Code,
+    cuUserObjectCreate:
+        unsafe extern "C" fn(*mut UserObject, *mut c_void, Destructor, c_uint, c_uint) -> Code,
+    cuUserObjectRelease: unsafe extern "C" fn(UserObject, c_uint) -> Code,
+    cuGraphRetainUserObject: unsafe extern "C" fn(CUgraph, UserObject, c_uint, c_uint) -> Code,
+});
+type UserObject = *mut c_void;
+type Destructor = unsafe extern "C" fn(*mut c_void);
+
+// Since CUDA 12.0.
+function_table!(Resets {
+    cuCtxGetId: unsafe extern "C" fn(CUcontext, *mut u64) -> Code,
+    cuDevicePrimaryCtxRelease_v2: unsafe extern "C" fn(CUdevice) -> Code,
+});
+
 // Since CUDA 12.4.
 function_table!(ParameterInfo {
     cuFuncGetParamInfo: unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> Code,
@@ -100,6 +127,8 @@ pub struct Api {
     functions: Functions,
     error_names: ErrorNames,
     pub virtual_memory: Option<VirtualMemory>,
+    pub user_objects: Option<UserObjects>,
+    pub resets: Option<Resets>,
     pub parameter_info: Option<ParameterInfo>,
 }
 
@@ -128,6 +157,8 @@ impl Api {
             functions: Functions::load(&library)?,
             error_names: ErrorNames::load(&library)?,
             virtual_memory: VirtualMemory::load(&library).ok(),
+            user_objects: UserObjects::load(&library).ok(),
+            resets: Resets::load(&library).ok(),
             parameter_info: ParameterInfo::load(&library).ok(),
         })
     }
@@ -156,34 +187,54 @@ impl Api {
         Ok(value.max(0) as usize)
     }
 
-    /// Makes `context` current until the result is dropped.
+    /// Until the result is dropped, this thread's calls harm no graph capture on another stream. In the
+    /// default mode, an allocation, a query or a wait would invalidate it.
+    #[inline]
+    pub fn relax(&self) -> Result<Current<'_>> {
+        crate::sync::assert_may_block();
+        let mut mode = RELAXED_MODE;
+        // SAFETY: the driver exchanges one integer.
+        unsafe { cu!(self, cuThreadExchangeStreamCaptureMode((&raw mut mode).cast())) }?;
+        Ok(Current { api: self, callers_mode: mode, has_pushed: false })
+    }
+
+    /// As `relax`, and makes `context` current too.
     ///
     /// # Safety
     /// The context is alive.
     #[inline]
     pub unsafe fn enter(&self, context: CUcontext) -> Result<Current<'_>> {
-        let mut current = std::ptr::null_mut();
+        let (mut entered, mut current) = (self.relax()?, std::ptr::null_mut());
         // SAFETY: the driver writes one handle, and the caller vouches for the context.
         unsafe {
             cu!(self, cuCtxGetCurrent(&mut current))?;
-            if current == context {
-                return Ok(Current(None));
+            if current != context {
+                cu!(self, cuCtxPushCurrent_v2(context))?;
+                entered.has_pushed = true;
             }
-            cu!(self, cuCtxPushCurrent_v2(context))?;
         }
-        Ok(Current(Some(self)))
+        Ok(entered)
     }
 }
 
-/// Holds the table only if it pushed a context.
-pub struct Current<'a>(Option<&'a Api>);
+/// Puts the thread's context and capture mode back as they were.
+pub struct Current<'a> {
+    api: &'a Api,
+    callers_mode: c_uint,
+    has_pushed: bool,
+}
 
 impl Drop for Current<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(api) = self.0 {
-            // SAFETY: pops what `enter` pushed on this thread.
-            unsafe { (api.cuCtxPopCurrent_v2)(&mut std::ptr::null_mut()) };
+        // SAFETY: undoes what `enter` and `relax` did on this thread.
+        unsafe {
+            if self.has_pushed {
+                (self.api.cuCtxPopCurrent_v2)(&mut std::ptr::null_mut());
+            }
+            if self.callers_mode != RELAXED_MODE {
+                (self.api.cuThreadExchangeStreamCaptureMode)((&raw mut self.callers_mode).cast());
+            }
         }
     }
 }

@@ -1,30 +1,56 @@
 //! A CUDA context and its memory.
 
-use super::api::{Api, Current, cu};
+use super::api::{Api, CONTEXT_IS_DESTROYED, Current, INVALID_CONTEXT, SUCCESS, cu};
+use super::barrier::{Barrier, WholeDeviceQueue};
 use super::copy_kernels::CopyKernels;
 use super::queue::CudaQueue;
-use crate::error::Result;
+use super::releaser::{Kind, releaser};
+use crate::error::{Result, Status};
 use crate::framework::{Buffer, Context, Device, Language, Owner, Pace, Place, Program, Queue, Space};
 use crate::sys::pages::Pages;
 use cuda_driver_sys::{CUpointer_attribute::*, *};
-use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 use std::any::Any;
 use std::sync::Arc;
 
-/// A live context. Whoever made one promised that the context outlives every copy.
+/// A context. Whoever made one promised that it outlives every copy, though it may be reset.
 #[derive(Clone, Copy)]
 pub struct Handle {
     pub api: &'static Api,
     pub device: &'static Device,
     raw: usize,
+    /// A primary context keeps its address when it is reset, but gets a new id.
+    id: u64,
+}
+
+impl PartialEq for Handle {
+    fn eq(&self, other: &Self) -> bool {
+        (self.raw, self.id) == (other.raw, other.id)
+    }
 }
 
 impl Handle {
     /// # Safety
     /// `raw` is a context of `device` that outlives the result and all that it makes.
     pub unsafe fn new(api: &'static Api, device: &'static Device, raw: usize) -> Self {
-        Self { api, device, raw }
+        let mut id = 0;
+        if let Some(resets) = &api.resets {
+            // SAFETY: the caller vouches for the context, and the driver writes one integer.
+            unsafe { (resets.cuCtxGetId)(raw as CUcontext, &mut id) };
+        }
+        Self { api, device, raw, id }
+    }
+
+    /// False after a reset. The driver has then destroyed all that was made in the context, and may
+    /// have given the same addresses to new objects.
+    #[inline]
+    pub fn is_alive(self) -> bool {
+        let (Some(resets), mut id) = (&self.api.resets, 0) else { return true };
+        // SAFETY: the context outlives its handles, and the driver writes one integer.
+        match unsafe { (resets.cuCtxGetId)(self.raw(), &mut id) } {
+            SUCCESS => id == self.id,
+            code => code != CONTEXT_IS_DESTROYED && code != INVALID_CONTEXT,
+        }
     }
 
     pub fn raw(self) -> CUcontext {
@@ -33,6 +59,7 @@ impl Handle {
 
     #[inline]
     pub fn enter(self) -> Result<Current<'static>> {
+        ensure!(self.is_alive(), Device, "{} has been reset since this backend was made", self.device);
         // SAFETY: the context outlives its handles.
         unsafe { self.api.enter(self.raw()) }
     }
@@ -41,18 +68,29 @@ impl Handle {
         self.api.attribute(self.device.raw as CUdevice, attribute)
     }
 
-    /// Runs `release` in the context when the result is dropped. A failure there has no remedy.
-    pub fn owner(self, release: impl FnOnce(&Api) + Send + Sync + 'static) -> Owner {
-        struct Release<F: FnOnce(&Api)>(Handle, Option<F>);
-        impl<F: FnOnce(&Api)> Drop for Release<F> {
-            fn drop(&mut self) {
-                let _current = self.0.enter();
-                if let Some(release) = self.1.take() {
-                    release(self.0.api);
-                }
-            }
+    /// Runs `release` in the context, unless a reset or the driver's exit has done its job. A failure
+    /// there has no remedy.
+    pub fn release(self, release: impl FnOnce(&Api)) {
+        if let Ok(_current) = self.enter() {
+            release(self.api);
         }
-        Box::new(Release(self, Some(release)))
+    }
+
+    /// Calls `Handle::release` when the result is dropped.
+    pub fn owner(self, release: impl FnOnce(&Api) + Send + Sync + 'static) -> Owner {
+        on_drop(move || self.release(release))
+    }
+
+    /// As `owner`, for a release that waits for the whole device. Dropping the result does not.
+    pub fn owner_released_later(self, release: impl FnOnce(&Api) + Send + Sync + 'static) -> Owner {
+        on_drop(move || releaser().release_later(self, self.owner(release), 0))
+    }
+
+    pub fn allocate(self, size: usize) -> Result<CUdeviceptr> {
+        let (_current, mut pointer) = (self.enter()?, 0);
+        // SAFETY: the driver writes one pointer.
+        unsafe { cu!(self.api, cuMemAlloc_v2(&mut pointer, size)) }?;
+        Ok(pointer)
     }
 
     /// # Safety
@@ -103,6 +141,18 @@ impl Handle {
     }
 }
 
+fn on_drop(action: impl FnOnce() + Send + Sync + 'static) -> Owner {
+    struct OnDrop<F: FnOnce()>(Option<F>);
+    impl<F: FnOnce()> Drop for OnDrop<F> {
+        fn drop(&mut self) {
+            if let Some(action) = self.0.take() {
+                action();
+            }
+        }
+    }
+    Box::new(OnDrop(Some(action)))
+}
+
 #[derive(Default)]
 struct Located {
     memory_type: u32,
@@ -122,15 +172,16 @@ pub struct Shared {
     pub handle: Handle,
     /// Events without timing that no fence uses.
     pub spare_events: Mutex<Vec<usize>>,
-    pub copy_kernels: OnceCell<CopyKernels>,
+    /// None where the driver compiles no PTX.
+    pub copy_kernels: Option<CopyKernels>,
+    pub barrier: Barrier,
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let _current = self.handle.enter();
         for event in self.spare_events.get_mut().drain(..) {
             // SAFETY: the event is ours, and no fence has it.
-            unsafe { (self.handle.api.cuEventDestroy_v2)(event as CUevent) };
+            self.handle.release(|api| _ = unsafe { (api.cuEventDestroy_v2)(event as CUevent) });
         }
     }
 }
@@ -138,24 +189,50 @@ impl Drop for Shared {
 pub struct CudaContext {
     shared: Arc<Shared>,
     /// Contexts to which direct access has been asked for.
-    peers: Mutex<Vec<usize>>,
+    peers: Mutex<Vec<Handle>>,
 }
 
 impl CudaContext {
-    pub fn new(handle: Handle) -> Self {
-        let shared = Shared { handle, spare_events: Mutex::default(), copy_kernels: OnceCell::new() };
-        Self { shared: Arc::new(shared), peers: Mutex::default() }
+    pub fn open(handle: Handle) -> Result<Self> {
+        // Loading waits for the whole device, which no copy should have to do.
+        let copy_kernels = match CopyKernels::load(handle) {
+            Err(error) if error.status() == Status::OutOfMemory => return Err(error),
+            loaded => loaded.ok(),
+        };
+        let shared =
+            Shared { handle, spare_events: Mutex::default(), copy_kernels, barrier: Barrier::new(handle)? };
+        releaser().open(handle);
+        Ok(Self { shared: Arc::new(shared), peers: Mutex::default() })
     }
 
     pub fn handle(&self) -> Handle {
         self.shared.handle
     }
 
+    fn allocate_once(&self, space: Space, size: usize) -> Result<Buffer> {
+        let handle = self.handle();
+        if space == Space::Pinned {
+            // Several times faster than `cuMemHostAlloc`, which faults small pages in on one thread.
+            // Shared like its memory, so that a fork neither copies it nor parts it from the device.
+            let pages = Pages::map_shared(size)?;
+            // SAFETY: the tuple drops the registration before the pages.
+            let registration = unsafe { handle.pin(pages.address(), size) }?;
+            return Ok(Buffer {
+                place: Place::Host(pages.address()),
+                _owner: Box::new((registration, pages)),
+            });
+        }
+        let pointer = handle.allocate(size)?;
+        // SAFETY: frees that pointer, once.
+        let _owner = handle.owner(move |api| _ = unsafe { (api.cuMemFree_v2)(pointer) });
+        Ok(Buffer { place: Place::device(pointer as usize), _owner })
+    }
+
     /// Without direct access the driver copies through the host, so a failure here loses only speed.
     fn open_path_to(&self, peer: Handle) -> Result {
         let (own, mut peers, mut is_possible) = (self.handle(), self.peers.lock(), 0);
-        if !peers.contains(&peer.raw) {
-            peers.push(peer.raw);
+        if !peers.contains(&peer) {
+            peers.push(peer);
             let _current = own.enter()?;
             // SAFETY: both devices and contexts are alive, and the driver writes one integer.
             unsafe {
@@ -172,6 +249,12 @@ impl CudaContext {
     }
 }
 
+impl Drop for CudaContext {
+    fn drop(&mut self) {
+        releaser().close(self.handle());
+    }
+}
+
 impl Context for CudaContext {
     fn device(&self) -> &'static Device {
         self.handle().device
@@ -181,24 +264,20 @@ impl Context for CudaContext {
         self.handle().raw
     }
 
+    fn is_alive(&self) -> bool {
+        self.handle().is_alive()
+    }
+
     fn allocate(&self, space: Space, size: usize) -> Result<Buffer> {
-        if space == Space::Pinned {
-            // Several times faster than `cuMemHostAlloc`, which faults small pages in on one thread.
-            let pages = Pages::map(size)?.committed();
-            // SAFETY: the tuple drops the registration before the pages.
-            let registration = unsafe { self.handle().pin(pages.address(), size) }?;
-            return Ok(Buffer {
-                place: Place::Host(pages.address()),
-                _owner: Box::new((registration, pages)),
-            });
+        let is_same_device = |other: Handle| std::ptr::eq(other.device, self.device());
+        match self.allocate_once(space, size) {
+            Err(error) if error.status() == Status::OutOfMemory => {
+                // The caller may hold locks that a graph's owners need, so those are left alone.
+                releaser().finish(Kind::DriverObject, is_same_device);
+                self.allocate_once(space, size)
+            }
+            result => result,
         }
-        let (handle, mut pointer) = (self.handle(), 0);
-        let _current = handle.enter()?;
-        // SAFETY: the driver writes one pointer.
-        unsafe { cu!(handle.api, cuMemAlloc_v2(&mut pointer, size)) }?;
-        // SAFETY: frees that pointer, once.
-        let _owner = handle.owner(move |api| _ = unsafe { (api.cuMemFree_v2)(pointer) });
-        Ok(Buffer { place: Place::device(pointer as usize), _owner })
     }
 
     fn reaches(&self, host: usize, size: usize) -> bool {
@@ -216,6 +295,20 @@ impl Context for CudaContext {
 
     fn default_queue(&self) -> Option<Box<dyn Queue>> {
         Some(Box::new(CudaQueue::legacy(self.shared.clone())))
+    }
+
+    fn whole_device_queue(&self) -> Option<Box<dyn Queue>> {
+        Some(Box::new(WholeDeviceQueue(self.shared.clone())))
+    }
+
+    fn release_later(&self, owner: Owner, size: usize) {
+        releaser().release_later(self.handle(), owner, size);
+    }
+
+    fn finish_releases(&self) {
+        for kind in [Kind::GraphOwner, Kind::DriverObject] {
+            releaser().finish(kind, |context| context == self.handle());
+        }
     }
 
     unsafe fn check_buffer(&self, raw: usize, size: usize) -> Result {
@@ -254,6 +347,9 @@ impl Context for CudaContext {
 
     fn is_peer(&self, other: &dyn Context) -> bool {
         let Some(other) = (other as &dyn Any).downcast_ref::<Self>() else { return false };
+        if !self.is_alive() || !other.is_alive() {
+            return false;
+        }
         let _ = (self.open_path_to(other.handle()), other.open_path_to(self.handle()));
         true
     }

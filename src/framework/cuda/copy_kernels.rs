@@ -1,5 +1,5 @@
 //! Kernels for copies that the copy engines do slowly: narrow rows, and many small pieces.
-//! They are PTX text, which the driver compiles on first use.
+//! They are PTX text, which the driver compiles when a context is opened.
 
 use super::context::Handle;
 use super::program::{Module, Shape};
@@ -36,14 +36,11 @@ pub struct CopyKernels {
 
 impl CopyKernels {
     pub fn load(handle: Handle) -> Result<Self> {
-        let load = || {
-            // SAFETY: the text is terminated.
-            let module = unsafe { Module::load(handle, source().as_ptr()) }?;
-            let name = |shift| CString::new(format!("coaster_copy_rect_{}", 1 << shift)).unwrap_or_default();
-            let boxes = (0..WORDS.len()).map(|shift| module.entry(&name(shift))).collect::<Result<_>>()?;
-            Ok(Self { boxes, list: module.entry(c"coaster_copy_list")?, module })
-        };
-        load().map_err(|why: crate::error::Error| error!(Device, "cannot load the copy kernels: {why}"))
+        // SAFETY: the text is terminated.
+        let module = unsafe { Module::load(handle, source().as_ptr()) }?;
+        let name = |shift| CString::new(format!("coaster_copy_rect_{}", 1 << shift)).unwrap_or_default();
+        let boxes = (0..WORDS.len()).map(|shift| module.entry(&name(shift))).collect::<Result<_>>()?;
+        Ok(Self { boxes, list: module.entry(c"coaster_copy_list")?, module })
     }
 
     /// # Safety

@@ -1,15 +1,20 @@
-//! CUDA, through the driver API. Every call leaves the thread's current context as it was.
+//! CUDA, through the driver API. Every call leaves the thread's current context and capture mode as
+//! they were, and harms no graph capture.
 
 mod api;
+mod barrier;
 mod context;
 mod copy_kernels;
 mod cpp_types;
+mod event;
 mod export;
+mod graph;
 mod image;
 mod nvrtc;
 mod program;
 mod ptx;
 mod queue;
+mod releaser;
 
 use super::catalog::Driver;
 use super::{Buffer, Context, Device, DeviceType, Framework, Owner, Traits};
@@ -18,7 +23,7 @@ use crate::sys::library::{Loaded, text};
 use api::{Api, cu};
 use context::{CudaContext, Handle};
 use cuda_driver_sys::{CUcontext, CUdevice, CUdevice_attribute::*, CUuuid};
-use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -27,7 +32,8 @@ pub struct Cuda;
 struct System {
     api: Api,
     devices: Vec<Device>,
-    primary_contexts: Vec<OnceCell<usize>>,
+    /// By device: the context, once the library has retained it.
+    primary_contexts: Vec<Mutex<Option<usize>>>,
 }
 
 fn system() -> Result<&'static System> {
@@ -38,7 +44,7 @@ fn system() -> Result<&'static System> {
         unsafe { cu!(api, cuInit(0)).and_then(|()| cu!(api, cuDeviceGetCount(&mut count))) }?;
         ensure!(count > 0, Unavailable, "the driver lists no device");
         let devices: Vec<_> = (0..count).map(|ordinal| describe(&api, ordinal)).collect::<Result<_>>()?;
-        Ok(System { api, primary_contexts: vec![OnceCell::new(); devices.len()], devices })
+        Ok(System { api, primary_contexts: devices.iter().map(|_| Mutex::default()).collect(), devices })
     })
 }
 
@@ -90,14 +96,27 @@ impl Driver for Cuda {
     }
 
     fn start(&self, device: &Device) -> Result<usize> {
-        let system = system()?;
-        let retain = || {
-            let mut context = std::ptr::null_mut();
-            // SAFETY: the driver listed the device, and writes one handle.
-            unsafe { cu!(system.api, cuDevicePrimaryCtxRetain(&mut context, device.raw as CUdevice)) }?;
-            Ok(context as usize)
-        };
-        system.primary_contexts[device.index].get_or_try_init(retain).copied()
+        let System { api, primary_contexts, .. } = system()?;
+        let (_relaxed, raw) = (api.relax()?, device.raw as CUdevice);
+        let mut retained = primary_contexts[device.index].lock();
+        if let Some(context) = *retained {
+            let (mut flags, mut is_active) = (0, 0);
+            // SAFETY: the driver listed the device, and writes two integers.
+            unsafe { cu!(api, cuDevicePrimaryCtxGetState(raw, &mut flags, &mut is_active)) }?;
+            if is_active != 0 {
+                return Ok(context);
+            }
+            // It has been reset. The old retain still counts, but only a new one starts it again.
+            *retained = None;
+            if let Some(resets) = &api.resets {
+                // SAFETY: the driver allows a release after a reset.
+                unsafe { (resets.cuDevicePrimaryCtxRelease_v2)(raw) };
+            }
+        }
+        let mut context = std::ptr::null_mut();
+        // SAFETY: the driver listed the device, and writes one handle.
+        unsafe { cu!(api, cuDevicePrimaryCtxRetain(&mut context, raw)) }?;
+        Ok(*retained.insert(context as usize))
     }
 
     unsafe fn devices_of(&self, context: usize) -> Result<Vec<&'static Device>> {
@@ -112,7 +131,7 @@ impl Driver for Cuda {
 
     unsafe fn open(&self, device: &'static Device, context: usize) -> Result<Arc<dyn Context>> {
         // SAFETY: the caller's promise is the same.
-        Ok(Arc::new(CudaContext::new(unsafe { Handle::new(&system()?.api, device, context) })))
+        Ok(Arc::new(CudaContext::open(unsafe { Handle::new(&system()?.api, device, context) })?))
     }
 
     unsafe fn pin(&self, device: &'static Device, host: usize, size: usize) -> Result<Owner> {

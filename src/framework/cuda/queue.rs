@@ -1,13 +1,20 @@
-//! CUDA streams and events.
+//! CUDA streams.
+//!
+//! Once the caller has a stream, any thread may begin a graph capture on it at any moment. A query or
+//! a synchronize of the stream would invalidate that capture, so such a stream is watched through
+//! events. While it captures, its earlier work can only be waited for with the whole device's.
 
-use super::api::{Code, INVALID_VALUE, NOT_READY, SUCCESS, cu};
+use super::api::{CAPTURE_IMPLICIT, CAPTURE_NONE, Code, Current, INVALID_VALUE, SUCCESS, cu};
+use super::barrier::WholeDeviceFence;
 use super::context::{CudaContext, Handle, Shared};
-use super::copy_kernels::CopyKernels;
+use super::event::Event;
+use super::graph;
 use crate::error::Result;
 use crate::framework::{Context, Fence, Layout, Owner, Piece, Place, Queue, concrete, unsupported};
 use cuda_driver_sys::*;
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 const LEGACY_STREAM: usize = 1;
 const PER_THREAD_STREAM: usize = 2;
@@ -20,6 +27,8 @@ const MAX_PITCH: usize = i32::MAX as usize;
 
 pub struct CudaQueue {
     stream: usize,
+    /// The caller may begin a capture on it. Never so for the legacy stream, which cannot capture.
+    is_exposed: AtomicBool,
     /// None for a stream of the caller's.
     _owner: Option<Owner>,
     shared: Arc<Shared>,
@@ -36,11 +45,11 @@ impl CudaQueue {
         let stream = stream as usize;
         // SAFETY: destroys that stream, once; the driver lets its work finish.
         let owner = handle.owner(move |api| _ = unsafe { (api.cuStreamDestroy_v2)(stream as CUstream) });
-        Ok(Self { stream, _owner: Some(owner), shared })
+        Ok(Self { stream, is_exposed: false.into(), _owner: Some(owner), shared })
     }
 
     pub fn legacy(shared: Arc<Shared>) -> Self {
-        Self { stream: 0, _owner: None, shared }
+        Self { stream: 0, is_exposed: false.into(), _owner: None, shared }
     }
 
     /// # Safety
@@ -52,12 +61,9 @@ impl CudaQueue {
             "CUDA's per-thread stream differs from thread to thread"
         );
         if stream > LEGACY_STREAM {
-            let (handle, mut context, mut capture) = (shared.handle, std::ptr::null_mut(), 0u32);
+            let (handle, mut context) = (shared.handle, std::ptr::null_mut());
             let _current = handle.enter()?;
-            // SAFETY: the caller vouches for the stream; the status is received as an integer.
-            unsafe { cu!(handle.api, cuStreamIsCapturing(stream as CUstream, (&raw mut capture).cast())) }?;
-            ensure!(capture == 0, Unsupported, "stream {stream:#x} is under graph capture");
-            // SAFETY: likewise; the driver writes one handle.
+            // SAFETY: the caller vouches for the stream, and the driver writes one handle.
             unsafe { cu!(handle.api, cuStreamGetCtx(stream as CUstream, &mut context)) }?;
             ensure!(
                 context == handle.raw(),
@@ -65,7 +71,7 @@ impl CudaQueue {
                 "stream {stream:#x} belongs to another CUDA context"
             );
         }
-        Ok(Self { stream, _owner: None, shared })
+        Ok(Self { stream, is_exposed: (stream > LEGACY_STREAM).into(), _owner: None, shared })
     }
 
     #[inline]
@@ -78,8 +84,54 @@ impl CudaQueue {
         self.shared.handle
     }
 
-    fn copy_kernels(&self) -> Result<&CopyKernels> {
-        self.shared.copy_kernels.get_or_try_init(|| CopyKernels::load(self.handle()))
+    /// The driver's answer, and whether the stream captures. Asking harms no capture.
+    fn ask_about_capture(&self) -> (Code, bool) {
+        let mut status = CAPTURE_NONE;
+        // SAFETY: the stream is alive, and the status is received as an integer.
+        let code =
+            unsafe { (self.handle().api.cuStreamIsCapturing)(self.stream(), (&raw mut status).cast()) };
+        (code, code == SUCCESS && status != CAPTURE_NONE)
+    }
+
+    /// Any use of the legacy stream would invalidate a capture on a stream that synchronizes with it.
+    /// The context is current.
+    #[inline]
+    fn is_barred(&self) -> bool {
+        self.stream <= LEGACY_STREAM && self.ask_about_capture().0 == CAPTURE_IMPLICIT
+    }
+
+    /// Whether a capture keeps the stream from recording or waiting for events. The context is current.
+    #[inline]
+    fn is_held_by_capture(&self) -> bool {
+        self.is_barred() || (self.is_exposed.load(SeqCst) && self.ask_about_capture().1)
+    }
+
+    /// Whether the stream itself may be queried or synchronized. The context is current.
+    #[inline]
+    fn may_be_asked(&self) -> bool {
+        !self.is_exposed.load(SeqCst) && !self.is_barred()
+    }
+
+    /// Enters the context in order to queue work.
+    #[inline]
+    pub fn enter(&self) -> Result<Current<'static>> {
+        let current = self.handle().enter()?;
+        ensure!(
+            !self.is_barred(),
+            Unsupported,
+            "CUDA's legacy stream takes no work while a blocking stream is under graph capture"
+        );
+        Ok(current)
+    }
+
+    /// As `Queue::finish`. The context is current.
+    #[inline]
+    fn synchronize(&self) -> Result {
+        if !self.may_be_asked() {
+            return self.record()?.wait();
+        }
+        // SAFETY: the stream is alive.
+        unsafe { cu!(self.handle().api, cuStreamSynchronize(self.stream())) }
     }
 
     /// # Safety
@@ -109,7 +161,7 @@ impl CudaQueue {
     }
 
     /// # Safety
-    /// As for `Queue::copy_strided`, with one side on the host. The context is current.
+    /// As for `Queue::copy_strided`. The context is current.
     unsafe fn copy_by_engine(&self, dst: &Layout, src: &Layout) -> Result {
         let [width, rows, _] = dst.extent;
         if ![dst, src].iter().all(|side| (width..=MAX_PITCH).contains(&side.pitch[0])) {
@@ -150,20 +202,19 @@ impl CudaQueue {
         Ok(())
     }
 
-    fn record_event(&self, is_timed: bool) -> Result<Arc<dyn Fence>> {
-        let api = self.handle().api;
+    /// None while a capture holds the stream.
+    fn record_event(&self, is_timed: bool) -> Result<Option<Arc<dyn Fence>>> {
         let _current = self.handle().enter()?;
-        let spare = if is_timed { None } else { self.shared.spare_events.lock().pop() };
-        let mut event = spare.unwrap_or(0) as CUevent;
-        if event.is_null() {
-            let flags = if is_timed { 0 } else { CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
-            // SAFETY: the driver writes one handle.
-            unsafe { cu!(api, cuEventCreate(&mut event, flags)) }?;
+        if self.is_held_by_capture() {
+            return Ok(None);
         }
-        let fence = Arc::new(CudaFence { event: event as usize, is_timed, shared: self.shared.clone() });
-        // SAFETY: both are alive, and of this context.
-        unsafe { cu!(api, cuEventRecord(event, self.stream())) }?;
-        Ok(fence)
+        // SAFETY: the stream is alive, and of this context.
+        let event = unsafe { Event::record(&self.shared, self.stream(), is_timed) };
+        // A capture that began meanwhile may have taken the event, and a query would invalidate it.
+        if self.is_held_by_capture() {
+            return Ok(None);
+        }
+        Ok(Some(Arc::new(event?)))
     }
 }
 
@@ -172,24 +223,35 @@ impl Queue for CudaQueue {
         Ok(self.stream)
     }
 
+    fn note_exposed(&self) {
+        self.is_exposed.store(self.stream > LEGACY_STREAM, SeqCst);
+    }
+
+    fn is_capturing(&self) -> bool {
+        self.is_exposed.load(SeqCst) && self.handle().is_alive() && self.ask_about_capture().1
+    }
+
+    fn keep_for_graph(&self, owner: Owner) -> Result {
+        // SAFETY: the stream is alive, and of this context.
+        unsafe { graph::keep(self.handle(), self.stream(), owner) }
+    }
+
     unsafe fn copy(&self, dst: Place, src: Place, size: usize) -> Result {
-        let _current = self.handle().enter()?;
+        let _current = self.enter()?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.enqueue_copy(dst, src, size) }
     }
 
     unsafe fn copy_now(&self, dst: Place, src: Place, size: usize) -> Result {
-        let _current = self.handle().enter()?;
-        // SAFETY: the caller's promise is the same, and the stream is alive.
-        unsafe {
-            self.enqueue_copy(dst, src, size)?;
-            cu!(self.handle().api, cuStreamSynchronize(self.stream()))
-        }
+        let _current = self.enter()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.enqueue_copy(dst, src, size) }?;
+        self.synchronize()
     }
 
     unsafe fn copy_strided(&self, dst: &Layout, src: &Layout) -> Result {
         let handle = self.handle();
-        let _current = handle.enter()?;
+        let _current = self.enter()?;
         let [width, rows, slices] = dst.extent;
         let suits_engine =
             width >= WIDE_ROW && src.pitch[0] >= width && (slices == 1 || width * rows >= LARGE_SLICE);
@@ -202,17 +264,18 @@ impl Queue for CudaQueue {
         };
         // SAFETY: the caller's promise is the same.
         unsafe {
-            match (for_kernel(dst), for_kernel(src)) {
-                (Some(dst), Some(src)) => self.copy_kernels()?.copy_box(self.stream(), &dst, &src),
+            match (&self.shared.copy_kernels, for_kernel(dst), for_kernel(src)) {
+                (Some(kernels), Some(dst), Some(src)) => kernels.copy_box(self.stream(), &dst, &src),
                 _ => self.copy_by_engine(dst, src),
             }
         }
     }
 
     unsafe fn copy_list(&self, pieces: &mut dyn Iterator<Item = Piece>, table: usize) -> Result {
-        let _current = self.handle().enter()?;
+        let Some(kernels) = &self.shared.copy_kernels else { return unsupported("copy kernels") };
+        let _current = self.enter()?;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.copy_kernels()?.copy_list(self.stream(), pieces, table) }
+        unsafe { kernels.copy_list(self.stream(), pieces, table) }
     }
 
     unsafe fn copy_between(
@@ -223,14 +286,14 @@ impl Queue for CudaQueue {
     ) -> Result {
         let [to, from] = [dst.0, src.0].map(|context| concrete::<CudaContext>(context).handle().raw());
         let (dst, src) = (dst.1.address() as CUdeviceptr, src.1.address() as CUdeviceptr);
-        let _current = self.handle().enter()?;
+        let _current = self.enter()?;
         // SAFETY: the caller vouches for both ranges.
         unsafe { cu!(self.handle().api, cuMemcpyPeerAsync(dst, to, src, from, size, self.stream())) }
     }
 
     unsafe fn fill(&self, dst: Place, size: usize, pattern: &[u8]) -> Result {
         let (api, at, stream) = (self.handle().api, dst.address() as CUdeviceptr, self.stream());
-        let _current = self.handle().enter()?;
+        let _current = self.enter()?;
         // SAFETY: the caller vouches for the range, and each width is used only where it is aligned.
         unsafe {
             match *pattern {
@@ -247,80 +310,32 @@ impl Queue for CudaQueue {
     }
 
     fn record(&self) -> Result<Arc<dyn Fence>> {
-        self.record_event(false)
+        Ok(self.record_event(false)?.unwrap_or_else(|| WholeDeviceFence::record(&self.shared)))
     }
 
     fn record_timed(&self) -> Result<Arc<dyn Fence>> {
-        self.record_event(true)
+        self.record_event(true)?
+            .ok_or_else(|| error!(Unsupported, "the stream records no event during a graph capture"))
     }
 
     fn wait(&self, fence: &Arc<dyn Fence>) -> Result<bool> {
-        let Some(fence) = (&**fence as &dyn Any).downcast_ref::<CudaFence>() else { return Ok(false) };
+        let Some(event) = (&**fence as &dyn Any).downcast_ref::<Event>() else { return Ok(false) };
         let _current = self.handle().enter()?;
-        // SAFETY: both are alive; a stream may wait for an event of another context.
-        unsafe { cu!(self.handle().api, cuStreamWaitEvent(self.stream(), fence.event(), 0)) }.map(|()| true)
+        if self.is_held_by_capture() {
+            return Ok(false);
+        }
+        // SAFETY: the stream is alive, and its context is current.
+        unsafe { event.hold_back(self.stream()) }
     }
 
     fn is_idle(&self) -> bool {
+        let Ok(_current) = self.handle().enter() else { return false };
         // SAFETY: the stream is alive.
-        let query = |_current| unsafe { (self.handle().api.cuStreamQuery)(self.stream()) } == SUCCESS;
-        self.handle().enter().is_ok_and(query)
+        self.may_be_asked() && unsafe { (self.handle().api.cuStreamQuery)(self.stream()) } == SUCCESS
     }
 
     fn finish(&self) -> Result {
         let _current = self.handle().enter()?;
-        // SAFETY: the stream is alive.
-        unsafe { cu!(self.handle().api, cuStreamSynchronize(self.stream())) }
-    }
-}
-
-struct CudaFence {
-    event: usize,
-    is_timed: bool,
-    shared: Arc<Shared>,
-}
-
-impl CudaFence {
-    fn event(&self) -> CUevent {
-        self.event as CUevent
-    }
-}
-
-impl Fence for CudaFence {
-    fn is_done(&self) -> Result<bool> {
-        let api = self.shared.handle.api;
-        let _current = self.shared.handle.enter()?;
-        // SAFETY: the event is alive.
-        match unsafe { (api.cuEventQuery)(self.event()) } {
-            NOT_READY => Ok(false),
-            code => api.check(code, "cuEventQuery").map(|()| true),
-        }
-    }
-
-    fn wait(&self) -> Result {
-        let _current = self.shared.handle.enter()?;
-        // SAFETY: the event is alive.
-        unsafe { cu!(self.shared.handle.api, cuEventSynchronize(self.event())) }
-    }
-
-    fn seconds_since(&self, start: &dyn Fence) -> Result<f64> {
-        let (start, mut milliseconds) = (concrete::<Self>(start).event(), 0.0);
-        let _current = self.shared.handle.enter()?;
-        // SAFETY: both events are alive, and the driver writes one float.
-        unsafe { cu!(self.shared.handle.api, cuEventElapsedTime(&mut milliseconds, start, self.event())) }?;
-        Ok(f64::from(milliseconds) / 1e3)
-    }
-}
-
-impl Drop for CudaFence {
-    fn drop(&mut self) {
-        if self.is_timed {
-            let _current = self.shared.handle.enter();
-            // SAFETY: the event is ours; the driver frees a pending one when it completes.
-            unsafe { (self.shared.handle.api.cuEventDestroy_v2)(self.event()) };
-        } else {
-            // A wait that is already queued is not affected when the event is recorded again.
-            self.shared.spare_events.lock().push(self.event);
-        }
+        self.synchronize()
     }
 }
