@@ -18,7 +18,7 @@ find_package(PkgConfig)
 
 file(GLOB sources CONFIGURE_DEPENDS harness/*.cpp groups/*.cpp peers/*.cpp)
 add_executable(coaster-bench ${sources})
-target_include_directories(coaster-bench PRIVATE .)
+target_include_directories(coaster-bench PRIVATE . ../c-tests/support)
 target_precompile_headers(coaster-bench PRIVATE harness/bench.hpp harness/team.hpp <random>)
 target_link_libraries(coaster-bench PRIVATE coaster::coaster Threads::Threads ${CMAKE_DL_LIBS}
                                             $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)

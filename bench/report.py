@@ -1,18 +1,22 @@
 #!/usr/bin/env python3
-"""Turns saved benchmark rows into a list sorted by gap, Markdown tables or an SVG chart."""
+"""Turns saved benchmark rows into a list sorted by gap, a comparison, Markdown tables or an SVG chart."""
 
 from __future__ import annotations
 
 import argparse
 import math
 import re
+import statistics
 import sys
-from collections.abc import Iterable
+from collections import defaultdict
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
 SIZE_UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+TOLERATED_LOSS = 0.05
+
+Identity = tuple[str, str, str]
 
 
 def number(text: str) -> float:
@@ -32,6 +36,10 @@ class Row(NamedTuple):
     ratio: str
     target: str
     verdict: str
+
+    @property
+    def identity(self) -> Identity:
+        return (self.group, self.case, self.peer_name)
 
     @property
     def measured(self) -> bool:
@@ -60,11 +68,47 @@ class Row(NamedTuple):
         return max(needs) / figure if self.is_rate else figure / min(needs)
 
 
-def read_rows(lines: Iterable[str]) -> list[Row]:
+def read_rows(file: Path) -> list[Row]:
+    split = (line.split("\t") for line in file.read_text().splitlines())
+    rows = [Row(*fields) for fields in split if len(fields) == len(Row._fields)]
+    if not rows:
+        raise ValueError(f"{file} holds no rows")
+    return rows
+
+
+def latest_rows(files: list[Path]) -> list[Row]:
     """A later row replaces an earlier one for the same case, so reruns can be appended."""
-    split = (line.split("\t") for line in lines)
-    rows = (Row(*fields) for fields in split if len(fields) == len(Row._fields))
-    return list({(row.group, row.case, row.peer_name): row for row in rows}.values())
+    return list({row.identity: row for file in files for row in read_rows(file)}.values())
+
+
+def median_ratios(rows: list[Row]) -> dict[Identity, float]:
+    ratios = defaultdict(list)
+    for row in rows:
+        if row.ratio != "-":
+            ratios[row.identity].append(float(row.ratio))
+    return {identity: statistics.median(taken) for identity, taken in ratios.items()}
+
+
+def by_loss(old_rows: list[Row], new_rows: list[Row]) -> str:
+    """How much of its ratio each case has lost. The worst comes last."""
+    old, new = median_ratios(old_rows), median_ratios(new_rows)
+    losses = {identity: 1 - new[identity] / old[identity] for identity in old if identity in new}
+
+    def name(identity: Identity) -> str:
+        group, case, peer_name = identity
+        return f"{group}: {case}, against {peer_name}"
+
+    lines = [f"only new: {name(identity)}" for identity in new if identity not in old]
+    lines += [f"only old: {name(identity)}" for identity in old if identity not in new]
+    for identity, loss in sorted(losses.items(), key=lambda item: item[1]):
+        lines.append(f"{loss:7.1%}  {name(identity)}: {old[identity]:.3g} to {new[identity]:.3g}")
+    failed = [row for row in new_rows if row.verdict.startswith("FAILED")]
+    lines += [f"{row.group}: {row.case}: {row.verdict}" for row in failed]
+    too_slow = sum(loss > TOLERATED_LOSS for loss in losses.values())
+    lines.append(
+        f"{len(losses)} compared: {too_slow} lost more than {TOLERATED_LOSS:.0%}. {len(failed)} failed."
+    )
+    return "\n".join(lines)
 
 
 def by_gap(rows: list[Row], misses_only: bool) -> str:
@@ -175,15 +219,17 @@ def chart(rows: list[Row], framework: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("form", choices=("gaps", "misses", "tables", "chart"), type=str.lower)
+    parser.add_argument("form", choices=("gaps", "misses", "compare", "tables", "chart"), type=str.lower)
     parser.add_argument("files", nargs="+", type=Path, help="saved rows")
     parser.add_argument("--framework", default="cuda", type=str.lower, help="whose transfers to chart")
     options = parser.parse_args()
+    if options.form == "compare" and len(options.files) != 2:
+        parser.error("compare takes two files: the old rows, then the new")
     try:
-        rows = read_rows(line for file in options.files for line in file.read_text().splitlines())
-        if not rows:
-            raise ValueError("the files hold no rows")
-        if options.form == "chart":
+        rows = latest_rows(options.files)
+        if options.form == "compare":
+            print(by_loss(*map(read_rows, options.files)))
+        elif options.form == "chart":
             print(chart(rows, options.framework))
         elif options.form == "tables":
             print(tables(rows))

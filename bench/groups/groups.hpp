@@ -35,4 +35,6 @@ void bench_tasks(Bench &bench);
 void bench_tensor(Bench &bench);
 void bench_sweep(Bench &bench);
 void bench_scale(Bench &bench);
+void bench_patterns(Bench &bench);
+void bench_company(Bench &bench);
 void bench_cpp(Bench &bench);

@@ -82,6 +82,9 @@ void measure_threads(Bench &bench, Bus &bus, size_t size, size_t pieces, const s
       });
     };
   };
+  // One thread has allocated all the memories, so a lock that their handles share would show here.
+  const bool is_small_native = bench.framework == CO_NATIVE && size <= 4 * KiB;
+  const Targets targets{is_small_native ? times_peer(0.8) : not_behind};
   measure_both_ways(
       bench, bus,
       {.name = name,
@@ -93,8 +96,8 @@ void measure_threads(Bench &bench, Bus &bus, size_t size, size_t pieces, const s
          drivers[member]->transfer(direction, {buffers[member].get(), offset, host, size});
        }),
        .peer_name = drivers[0]->names().transfer,
-       .up_targets = {not_behind},
-       .down_targets = {not_behind}});
+       .up_targets = targets,
+       .down_targets = targets});
 }
 
 // Pinned memory is resident, so the growth of the resident set bounds what staging holds.

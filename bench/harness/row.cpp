@@ -77,6 +77,7 @@ void print_result(const std::string &group, const std::string &name, const Resul
     terms += std::string(terms.empty() ? "" : ", ") + (target.is_aim ? "aim " : "") + judgement.text;
     if (!judgement.met && verdict != "MISS") verdict = target.is_aim ? "MISS aim" : "MISS";
   }
+  if (result.gave_up) verdict = "MISS: gave up";
   print_fields({group, name, figure_text(result.coaster, result.unit), result.peer_name,
                 figure_text(result.peer, result.unit), figure_text(result.limit, result.unit),
                 result.peer ? number_text(advantage(result, *result.peer)) : "-", terms.empty() ? "-" : terms,

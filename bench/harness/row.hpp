@@ -34,6 +34,8 @@ struct Result {
   std::string peer_name = "-";
   std::optional<double> peer = {}, limit = {};
   Targets targets = {};
+  // The work was cut short for taking too long, so the figures are of its first part.
+  bool gave_up = false;
 };
 
 // Seconds for Coaster, then the peer, then the hardware's limit if it was measured.

@@ -27,11 +27,7 @@ private:
 class StreamOrderedAllocator final : public Allocator {
 public:
   StreamOrderedAllocator(int ordinal, bool zeroed) : driver_(ordinal), cu_(driver_.cu), zeroed_(zeroed) {
-    // By default the pool gives its memory back at every wait, which nobody who wants speed leaves on.
-    constexpr int release_threshold = 4;
-    uint64_t keep_all = UINT64_MAX;
-    cu_.default_pool(&pool_, cu_.device);
-    cu_.set_pool_attribute(pool_, release_threshold, &keep_all);
+    pool_ = cu_.retentive_pool();
   }
 
   uintptr_t allocate(size_t size, uintptr_t stream) override {

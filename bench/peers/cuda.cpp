@@ -4,6 +4,7 @@ namespace {
 
 constexpr unsigned stream_non_blocking = 1, event_disable_timing = 2, source_access_in_stream_order = 1;
 constexpr unsigned memory_type_host = 1, memory_type_device = 2;
+constexpr int capture_mode_global = 0, pool_release_threshold = 4;
 
 CudaContext &context_of(int ordinal) {
   static CudaContext context(ordinal);
@@ -30,6 +31,14 @@ CudaApi::Handle CudaContext::function(Operation operation) {
   if (!module) load_module(&module, ptx_kernels.data());
   if (!found) get_function(&found, module, kernel_name(operation));
   return found;
+}
+
+CudaApi::Handle CudaContext::retentive_pool() {
+  Handle pool;
+  uint64_t everything = UINT64_MAX;
+  default_pool(&pool, device);
+  set_pool_attribute(pool, pool_release_threshold, &everything);
+  return pool;
 }
 
 CudaDriver::CudaDriver(int ordinal) : cu(context_of(ordinal)) {
@@ -106,6 +115,22 @@ CudaDriver::Event CudaDriver::new_event() {
   void *event = nullptr;
   cu.create_event(&event, event_disable_timing);
   return Event(event, cu.destroy_event.unchecked);
+}
+
+CudaDriver::Graph CudaDriver::capture(const std::function<void()> &queue) {
+  CudaApi::Handle recorded = nullptr, executable = nullptr;
+  cu.begin_capture(stream, capture_mode_global);
+  try {
+    queue();
+  } catch (...) {
+    // An open capture would fail the rows that follow.
+    cu.end_capture.unchecked(stream, &recorded);
+    throw;
+  }
+  cu.end_capture(stream, &recorded);
+  const Graph graph(recorded, cu.destroy_graph.unchecked);
+  cu.instantiate(&executable, recorded, 0);
+  return Graph(executable, cu.destroy_executable.unchecked);
 }
 
 std::unique_ptr<Driver> open_cuda_driver(int ordinal) { return std::make_unique<CudaDriver>(ordinal); }

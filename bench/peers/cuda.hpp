@@ -31,6 +31,12 @@ struct CudaApi {
   Call<Handle *, unsigned> create_stream{library, "cuStreamCreate"}, create_event{library, "cuEventCreate"};
   Call<Handle> destroy_stream{library, "cuStreamDestroy_v2"}, destroy_event{library, "cuEventDestroy_v2"};
   Call<Handle> synchronize{library, "cuStreamSynchronize"};
+  Call<> synchronize_context{library, "cuCtxSynchronize"};
+  Call<Handle, int> begin_capture{library, "cuStreamBeginCapture_v2"};
+  Call<Handle, Handle *> end_capture{library, "cuStreamEndCapture"};
+  Call<Handle *, Handle, unsigned long long> instantiate{library, "cuGraphInstantiateWithFlags"};
+  Call<Handle, Handle> launch_graph{library, "cuGraphLaunch"};
+  Call<Handle> destroy_graph{library, "cuGraphDestroy"}, destroy_executable{library, "cuGraphExecDestroy"};
   Call<Handle, Handle> record{library, "cuEventRecord"};
   Call<Handle, Handle, unsigned> wait{library, "cuStreamWaitEvent"};
   Call<void **, size_t> allocate{library, "cuMemAlloc_v2"};
@@ -57,6 +63,8 @@ struct CudaApi {
 struct CudaContext : CudaApi {
   explicit CudaContext(int ordinal);
   Handle function(Operation operation);
+  // cuMemAllocAsync's pool. By default it gives its memory back at every wait, which this turns off.
+  Handle retentive_pool();
 
   int device = 0;
   Handle handle = nullptr, module = nullptr, functions[2] = {};
@@ -65,6 +73,7 @@ struct CudaContext : CudaApi {
 class CudaDriver final : public Driver {
 public:
   using Event = std::shared_ptr<void>;
+  using Graph = std::shared_ptr<void>;
 
   explicit CudaDriver(int ordinal);
   CudaDriver(const CudaDriver &) = delete;
@@ -85,6 +94,10 @@ public:
   Event new_event();
   void record(const Event &event) { cu.record(event.get(), stream); }
   void wait_for(const Event &event) { cu.wait(stream, event.get(), 0); }
+
+  // An executable graph of what `queue` puts on the stream.
+  Graph capture(const std::function<void()> &queue);
+  void replay(const Graph &graph) { cu.launch_graph(graph.get(), stream); }
 
   CudaContext &cu;
   CudaApi::Handle stream = nullptr;
