@@ -17,6 +17,7 @@ static void free_shared_handles(void *argument) {
 
 static stress *new_stress(void) {
   stress *self = new_bytes(sizeof *self, 0);
+  self->host = new_host()->backend;
   for (size_t i = 0; i < SLOTS; i++) pthread_mutex_init(&self->slots[i].lock, NULL);
   for (size_t i = 0; i < TENSORS; i++) {
     shared_tensor *each = &self->tensors[i];
@@ -115,6 +116,7 @@ static footprint trimmed_footprint(stress *self, const char *moment) {
     OK(co_backend_trim(self->devices[i].roomy->backend));
     OK(co_backend_trim(self->devices[i].cramped->backend));
   }
+  OK(co_backend_trim(self->host));
   malloc_trim(0);
   footprint held = {resident_bytes(), thread_count(), descriptor_count()};
   printf("  %s: %zu steps, %zu met a freed handle; %zu MiB resident, %zu threads, %zu descriptors\n", moment,

@@ -1,5 +1,5 @@
-/* Sixteen threads allocate, free, copy, launch and evict over shared handles, on every chosen device at once.
- */
+/* Sixteen threads allocate, free, copy, launch, evict, import and export over shared handles, on every chosen
+ * device at once. */
 #ifndef SUITE_STRESS_H
 #define SUITE_STRESS_H
 #include "suite.h"
@@ -38,6 +38,7 @@ typedef struct shared_tensor {
 typedef struct stress {
   device devices[MAX_TARGETS];
   size_t device_count, round;
+  co_backend host; /* where rows are exported */
   slot slots[SLOTS];
   shared_tensor tensors[TENSORS];
   atomic_size_t steps, lost_races;

@@ -1,3 +1,4 @@
+#include "dlpack_abi.h"
 #include "stress.h"
 
 #include <inttypes.h>
@@ -115,6 +116,71 @@ static void read_row(worker *self) {
   CHECK_TENSOR(tensor->rows[self->thread], pick_device(self)->cramped->backend, own_row(self, tensor));
 }
 
+typedef struct imported_array {
+  DLManagedTensorVersioned managed;
+  int64_t size;
+  atomic_int deletions;
+} imported_array;
+
+static void count_deletion(DLManagedTensorVersioned *managed) { ((imported_array *)managed)->deletions++; }
+
+/* Other threads evict and report meanwhile, which must delay neither the write-back nor the deleter. */
+static void launch_on_import(worker *self) {
+  size_t size = row_size();
+  uint8_t *bytes = new_copy(noise(size, 0), size), *expected = new_copy(bytes, size);
+  imported_array *array = new_bytes(sizeof *array, 0);
+  array->size = size;
+  array->managed = (DLManagedTensorVersioned){
+      .version = {1, 0},
+      .deleter = count_deletion,
+      .dl_tensor = {bytes, {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, &array->size, NULL, 0}};
+  co_tensor y;
+  OK(co_tensor_from_dlpack(&array->managed, self->shared->host, CO_BLOCKING, &y));
+  own_tensor(y);
+  bool is_live = pick(self, 3) > 0;
+  if (!is_live) OK(co_tensor_advise(y, CO_ADVICE_EXCLUSIVE));
+
+  shared_tensor *x = pick_tensor(self);
+  co_grid grid = {.global = {scaled(size, 256)}, .local = {64}};
+  for (int round = 0; round < 3; round++) {
+    device *where = pick_device(self);
+    if (WON_RACE(self, LAUNCH(where->axpy, &grid, pick_stream(self, where), TENSOR(y, CO_READ_WRITE),
+                              TENSOR(x->rows[self->thread], CO_READ), VALUE(uint32_t, 3))))
+      apply_axpy(expected, own_row(self, x), 3, grid.global[0]);
+    if (!is_live) continue;
+    CHECK_BYTES(bytes, expected, size);
+    memcpy(expected, noise(size, random_bits(&self->random)), size);
+    memcpy(bytes, expected, size);
+  }
+  OK(co_tensor_free(y));
+  CHECK_EQ(array->deletions, 1);
+  CHECK_BYTES(bytes, expected, size);
+}
+
+static void drop_export(void *managed) { ((DLManagedTensorVersioned *)managed)->deleter(managed); }
+
+/* The consumer reads and writes right after each queued copy, with no wait. */
+static void copy_with_exported_row(worker *self) {
+  shared_tensor *tensor = pick_tensor(self);
+  co_tensor row = tensor->rows[self->thread];
+  size_t size = row_size();
+  DLManagedTensorVersioned *managed;
+  OK(co_tensor_to_dlpack(row, self->shared->host, CO_READ_WRITE, CO_BLOCKING, &managed));
+  defer(drop_export, managed);
+  uint8_t *bytes = managed->dl_tensor.data;
+  CHECK_BYTES(bytes, own_row(self, tensor), size);
+
+  co_mem loan = new_loan(row, self->shared->host, CO_READ_WRITE);
+  device *where = pick_device(self);
+  co_mem saved = new_mem(where->roomy->backend, size);
+  memcpy(own_row(self, tensor), noise(size, random_bits(&self->random)), size);
+  memcpy(bytes, own_row(self, tensor), size);
+  while (!WON_RACE(self, co_copy(saved, 0, loan, 0, size, pick_stream(self, where)))) continue;
+  memset(bytes, 0xee, size);
+  while (!WON_RACE(self, co_copy(loan, 0, saved, 0, size, pick_stream(self, where)))) continue;
+  CHECK_BYTES(bytes, own_row(self, tensor), size);
+}
+
 /* Any thread's row, or all of them, so this is refused whenever a loan is in the way. */
 static void move_other_rows(worker *self) {
   shared_tensor *tensor = pick_tensor(self);
@@ -161,6 +227,8 @@ static void take_step(void *argument) {
                                             launch_on_rows,
                                             copy_buffer_into_row,
                                             read_row,
+                                            launch_on_import,
+                                            copy_with_exported_row,
                                             move_other_rows,
                                             disturb_device};
   worker *self = argument;

@@ -1,4 +1,4 @@
-add_library(fuzz_machine STATIC machine.c objects.c transfers.c)
+add_library(fuzz_machine STATIC machine.c objects.c owners.c transfers.c)
 target_link_libraries(fuzz_machine PUBLIC test_support)
 add_dependencies(fuzz_machine fake_cuda)
 

@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_OPERATIONS = 200 };
 static const fake_cuda *fake;
 
 uint8_t take_byte(machine *m) { return m->input < m->input_end ? *m->input++ : 0; }
@@ -43,14 +42,14 @@ co_access take_access(machine *m) {
 co_backend take_backend(machine *m) { return TAKE_SLOT(m->backends)->backend; }
 co_stream take_stream(machine *m) { return *TAKE_SLOT(m->streams); }
 
-bool succeeded(machine *m, const char *call, co_status status) {
+bool succeeded(machine *m, const char *call, co_status status, bool writes) {
   if (is_verbose()) printf("%s: %s\n", call, status == CO_OK ? "ok" : co_last_error());
   note("%s", call);
   if (status == CO_OK) return true;
   CHECK(status != CO_ERR_INTERNAL && co_last_error()[0]);
   bool injected = fake->faults.failed_call() != NULL;
   CHECK(status != CO_ERR_DEVICE || injected);
-  m->loss_reported |= injected && (status == CO_ERR_DEVICE || status == CO_ERR_OUT_OF_MEMORY);
+  m->write_failed |= writes && injected && (status == CO_ERR_DEVICE || status == CO_ERR_OUT_OF_MEMORY);
   return false;
 }
 
@@ -60,7 +59,7 @@ uint8_t *shadow_of(const shadowed *object, size_t offset, size_t size) {
 }
 
 void compare(machine *m, const void *actual, const void *expected, size_t size) {
-  if (m->loss_reported) return;
+  if (m->write_failed) return;
   CHECK_BYTES(actual, expected, size);
   m->bytes_compared += size;
 }
@@ -71,11 +70,13 @@ void compare_whole(machine *m, const shadowed *mem) {
 }
 
 static operation *take_operation(machine *m) {
+  static operation *const *const tables[] = {object_operations, transfer_operations, object_operations,
+                                             transfer_operations, owner_operations};
   uint8_t choice = take_byte(m);
-  operation *const *table = choice & 1 ? transfer_operations : object_operations;
+  operation *const *table = tables[choice % COUNT(tables)];
   size_t count = 1;
   while (table[count]) count++;
-  return table[choice / 2 % count];
+  return table[choice / COUNT(tables) % count];
 }
 
 static void open_backends(machine *m) {
@@ -110,6 +111,28 @@ static void compare_everything(machine *m) {
   }
 }
 
+/* Each failure is reported once, and a run has fewer failures than operations. */
+static void collect_failures(co_backend backend) {
+  for (int reports = 0; co_backend_synchronize(backend) == CO_ERR_DEVICE; reports++)
+    CHECK_LE(reports, MOST_OPERATIONS);
+}
+
+/* Once the driver works again, so do all streams, and all memory that is written anew. */
+static void check_recovery(machine *m) {
+  note("the recovery from %s", fake->faults.failed_call());
+  for (size_t i = 0; i < BACKENDS; i++) collect_failures(m->backends[i].backend);
+  for (size_t i = 1; i < SLOTS; i++) {
+    co_stream_synchronize(m->streams[i]); /* its backend's handle may be gone, and the report not yet made */
+    CHECK(co_stream_synchronize(m->streams[i]) != CO_ERR_DEVICE);
+  }
+  for (const shadowed *mem = m->mems; mem < m->mems + SLOTS; mem++) {
+    co_status status = co_sync_in(AS_MEM(mem), 0, mem->bytes, mem->size);
+    if (status == CO_ERR_STALE_HANDLE || status == CO_ERR_READ_ONLY) continue;
+    OK(status);
+    CHECK_MEM(AS_MEM(mem), 0, mem->bytes, mem->size);
+  }
+}
+
 static void end_export(void *holder) {
   DLManagedTensorVersioned *managed = *(DLManagedTensorVersioned **)holder;
   if (managed) managed->deleter(managed);
@@ -123,6 +146,7 @@ static void run_operations(void *argument) {
   defer(end_export, m->exported);
   for (int i = 0; i < MOST_OPERATIONS && m->input < m->input_end; i++) take_operation(m)(m);
   compare_everything(m);
+  if (fake->faults.failed_call() && !m->fault_lasts) check_recovery(m);
 }
 
 static void run_and_audit(void *argument) {
@@ -133,7 +157,7 @@ static void run_and_audit(void *argument) {
   machine *m = argument;
   for (const lent_memory *each = m->lent; each < m->lent + m->lent_count; each++) {
     CHECK_EQ(each->releases, 1);
-    /* A free cannot report that writing back has failed. */
+    /* The deleter of an export cannot report that writing back has failed. */
     if (!fake->faults.failed_call()) compare(m, each->bytes, each->shadow, sizeof each->bytes);
   }
   if (fake->faults.live_objects()) fake->faults.print_live_objects();

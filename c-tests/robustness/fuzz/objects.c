@@ -7,10 +7,10 @@
 /* For bytes that the library leaves undefined. */
 static void overwrite(machine *m, shadowed *mem) {
   const uint8_t *bytes = noise(mem->size, take_byte(m));
-  if (CALL(co_sync_in(AS_MEM(mem), 0, bytes, mem->size)))
+  if (WRITE(co_sync_in(AS_MEM(mem), 0, bytes, mem->size)))
     memcpy(mem->bytes, bytes, mem->size);
   else
-    CHECK(m->loss_reported);
+    CHECK(m->write_failed);
 }
 
 /* Sizes just past LARGEST would succeed, and the shadows have no room for them. */
@@ -34,8 +34,9 @@ OPERATION(view) {
   shadowed *slot = TAKE_SLOT(m->mems), parent = *TAKE_SLOT(m->mems);
   size_t offset = take_size(m, parent.size), size = take_size(m, parent.size - MIN(offset, parent.size));
   co_mem mem;
-  if (CALL(co_mem_view(AS_MEM(&parent), offset, size, &mem)))
-    *slot = (shadowed){own_mem(mem).id, shadow_of(&parent, offset, size), size};
+  if (!CALL(co_mem_view(AS_MEM(&parent), offset, size, &mem))) return;
+  *slot = (shadowed){own_mem(mem).id, shadow_of(&parent, offset, size), size};
+  m->borrowed[m->borrowed_count++] = *slot;
 }
 
 OPERATION(pass_through_raw) {
@@ -47,40 +48,6 @@ OPERATION(pass_through_raw) {
     slot->id = own_mem(mem).id;
   else if (raw.release)
     raw.release(raw.owner);
-}
-
-static void count_release(void *owner) { ((lent_memory *)owner)->releases++; }
-static void count_deletion(DLManagedTensorVersioned *managed) { count_release(managed->manager_ctx); }
-
-static lent_memory *next_lent_memory(machine *m) {
-  if (m->lent_count == COUNT(m->lent)) return NULL;
-  lent_memory *own = &m->lent[m->lent_count];
-  own->size = 8 * (int64_t)take_index(m, "words", sizeof own->bytes / 8);
-  memcpy(own->bytes, noise(sizeof own->bytes, m->lent_count), sizeof own->bytes);
-  memcpy(own->shadow, own->bytes, sizeof own->bytes);
-  return own;
-}
-
-OPERATION(adopt) {
-  lent_memory *own = next_lent_memory(m);
-  if (!own) return;
-  co_raw raw = {
-      .framework = CO_NATIVE, .data = own->bytes, .size = own->size, .release = count_release, .owner = own};
-  co_mem mem;
-  if (!CALL(co_mem_from_raw(take_backend(m), &raw, take_stream(m), &mem))) return;
-  *TAKE_SLOT(m->mems) = (shadowed){own_mem(mem).id, own->shadow, own->size};
-  m->lent_count++;
-}
-
-OPERATION(import) {
-  lent_memory *own = next_lent_memory(m);
-  if (!own) return;
-  DLTensor bytes = {own->bytes, {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, &own->size, NULL, 0};
-  own->managed = (DLManagedTensorVersioned){{1, 0}, own, count_deletion, 0, bytes};
-  co_tensor tensor;
-  if (!CALL(co_tensor_from_dlpack(&own->managed, take_backend(m), take_stream(m), &tensor))) return;
-  *TAKE_SLOT(m->tensors) = (shadowed){own_tensor(tensor).id, own->shadow, own->size};
-  m->lent_count++;
 }
 
 OPERATION(take_pointer) {
@@ -118,25 +85,18 @@ OPERATION(acquire) {
   co_mem loan;
   if (!CALL(co_tensor_acquire(AS_TENSOR(tensor), take_backend(m), access, &loan))) return;
   *slot = (shadowed){own_mem(loan).id, tensor->bytes, tensor->size};
+  m->borrowed[m->borrowed_count++] = *slot;
   if (access == CO_DISCARD) overwrite(m, slot);
 }
 
 OPERATION(move_tensor) {
-  co_tensor tensor = AS_TENSOR(TAKE_SLOT(m->tensors));
-  if (take_byte(m) & 1)
-    CALL(co_tensor_prefetch(tensor, take_backend(m)));
-  else
-    CALL(co_tensor_evict(tensor, take_backend(m)));
-}
-
-OPERATION(export_or_end_export) {
-  DLManagedTensorVersioned *managed = *m->exported;
-  *m->exported = NULL;
-  if (managed) return managed->deleter(managed);
-  co_tensor tensor = AS_TENSOR(TAKE_SLOT(m->tensors));
-  co_backend backend = take_backend(m);
-  co_access access = take_byte(m) & 1 ? CO_READ : CO_READ_WRITE;
-  CALL(co_tensor_to_dlpack(tensor, backend, access, take_stream(m), m->exported));
+  const shadowed *tensor = TAKE_SLOT(m->tensors);
+  if (take_byte(m) & 1) {
+    CALL(co_tensor_prefetch(AS_TENSOR(tensor), take_backend(m)));
+    keep_producer_away(m, tensor);
+  } else {
+    CALL(co_tensor_evict(AS_TENSOR(tensor), take_backend(m)));
+  }
 }
 
 OPERATION(make_stream) {
@@ -189,12 +149,13 @@ OPERATION(manage_backend) {
   }
 }
 
-OPERATION(free_mem) { CALL(co_free(AS_MEM(TAKE_SLOT(m->mems)))); }
+/* The end of an import's loan writes to the producer's memory. */
+OPERATION(free_mem) { WRITE(co_free(AS_MEM(TAKE_SLOT(m->mems)))); }
 
 OPERATION(free_other) {
   uint8_t choice = take_byte(m);
   if (choice < 80)
-    CALL(co_tensor_free(AS_TENSOR(TAKE_SLOT(m->tensors))));
+    WRITE(co_tensor_free(AS_TENSOR(TAKE_SLOT(m->tensors))));
   else if (choice < 160)
     CALL(co_stream_free(take_stream(m)));
   else if (choice < 220)
@@ -208,10 +169,14 @@ OPERATION(free_other) {
 OPERATION(inject_fault) {
   const fake_faults *faults = &fake_cuda_find()->faults;
   uint8_t choice = take_byte(m);
-  if (choice >= 224 && !faults->failed_call()) faults->fail("", 1 + choice % 16, choice & 16);
+  if (choice < 160 || faults->failed_call()) return;
+  /* Copies to and from the host are the ones that can fail in the background. */
+  const char *call = choice >= 224 ? "" : choice >= 192 ? "cuMemcpyHtoD" : "cuMemcpyDtoH";
+  m->fault_lasts = choice >= 240;
+  faults->fail(call, 1 + choice % (choice >= 224 ? 16 : 3), m->fault_lasts);
 }
 
-operation *const object_operations[] = {
-    allocate, allocate,   view,           pass_through_raw,     take_pointer, make_tensor,  slice,
-    acquire,  acquire,    move_tensor,    export_or_end_export, make_stream,  record_event, wait,
-    free_mem, free_other, manage_backend, inject_fault,         adopt,        import,       NULL};
+operation *const object_operations[] = {allocate,       allocate,     view,    pass_through_raw, take_pointer,
+                                        make_tensor,    slice,        acquire, acquire,          move_tensor,
+                                        make_stream,    record_event, wait,    free_mem,         free_other,
+                                        manage_backend, inject_fault, NULL};

@@ -24,7 +24,7 @@ static const uint8_t *take_bytes(machine *m) { return noise(LARGEST, take_byte(m
 OPERATION(upload) {
   range to = take_range(m, LARGEST);
   const uint8_t *bytes = take_bytes(m);
-  if (CALL(co_sync_in_async(AS_MEM(to.mem), to.offset, bytes, to.size, take_stream(m))))
+  if (WRITE(co_sync_in_async(AS_MEM(to.mem), to.offset, bytes, to.size, take_stream(m))))
     memcpy(shadow(to), bytes, to.size);
 }
 
@@ -39,13 +39,13 @@ OPERATION(copy_through_a_file) {
   int fd = own_fd(memfd_create("fuzz", MFD_CLOEXEC));
   size_t place = take_byte(m);
   if (CALL(co_sync_out_file(AS_MEM(from.mem), from.offset, fd, place, from.size)) && to.size <= from.size &&
-      CALL(co_sync_in_file(AS_MEM(to.mem), to.offset, fd, place, to.size)))
+      WRITE(co_sync_in_file(AS_MEM(to.mem), to.offset, fd, place, to.size)))
     memmove(shadow(to), shadow(from), to.size);
 }
 
 OPERATION(copy) {
   range from = take_range(m, LARGEST), to = take_range(m, from.size);
-  if (CALL(co_copy(AS_MEM(to.mem), to.offset, AS_MEM(from.mem), from.offset, to.size, take_stream(m))))
+  if (WRITE(co_copy(AS_MEM(to.mem), to.offset, AS_MEM(from.mem), from.offset, to.size, take_stream(m))))
     memmove(shadow(to), shadow_of(from.mem, from.offset, to.size), to.size);
 }
 
@@ -54,7 +54,7 @@ OPERATION(fill) {
   size_t pattern_size = take_byte(m) % 40;
   const uint8_t *pattern = take_bytes(m);
   if (pattern_size && take_byte(m) != 255) to.size -= to.size % pattern_size;
-  if (!CALL(co_fill(AS_MEM(to.mem), to.offset, to.size, pattern, pattern_size, take_stream(m)))) return;
+  if (!WRITE(co_fill(AS_MEM(to.mem), to.offset, to.size, pattern, pattern_size, take_stream(m)))) return;
   uint8_t *bytes = shadow(to);
   for (size_t i = 0; i < to.size; i++) bytes[i] = i < pattern_size ? pattern[i] : bytes[i - pattern_size];
 }
@@ -70,7 +70,7 @@ OPERATION(batch) {
     ranges[i] = take_range(m, PIECE - 8);
     segments[i] = (co_segment){AS_MEM(ranges[i].mem), ranges[i].offset, host + i * PIECE, ranges[i].size};
   }
-  if (!CALL((inward ? co_sync_in_batch : co_sync_out_batch)(segments, count))) return;
+  if (!(inward ? WRITE(co_sync_in_batch(segments, count)) : CALL(co_sync_out_batch(segments, count)))) return;
   for (size_t i = 0; i < count; i++)
     if (inward)
       memcpy(shadow(ranges[i]), segments[i].host, ranges[i].size);
@@ -99,7 +99,7 @@ OPERATION(copy_strided) {
     pitch[0] = take_size(m, 128);
     pitch[1] = take_size(m, 2048);
   }
-  if (!CALL(co_copy_strided(AS_MEM(to), AS_MEM(from), &box, take_stream(m)))) return;
+  if (!WRITE(co_copy_strided(AS_MEM(to), AS_MEM(from), &box, take_stream(m)))) return;
   size_t width = box.extent[0], rows = width ? box.extent[1] * box.extent[2] : 0;
   for (size_t row = 0; row < rows; row++)
     memcpy(scratch + row * width, shadow_row(from, box.extent, box.src_offset, box.src_pitch, row), width);
@@ -120,7 +120,7 @@ OPERATION(launch_ramp) {
   shadowed *y = take_operand(m, take_byte(m) & 1 ? CO_DISCARD : CO_READ_WRITE, &out);
   uint32_t first = take_byte(m);
   size_t items = y->size >> (out.access == CO_DISCARD ? 0 : take_byte(m) % 3);
-  if (CALL(LAUNCH(ramp, ITEMS(items), take_stream(m), out, VALUE(uint32_t, first))))
+  if (WRITE(LAUNCH(ramp, ITEMS(items), take_stream(m), out, VALUE(uint32_t, first))))
     apply_ramp(shadow_of(y, 0, items), first, items);
 }
 
@@ -130,7 +130,7 @@ OPERATION(launch_axpy) {
   shadowed *y = take_operand(m, CO_READ_WRITE, &out), *x = take_operand(m, CO_READ, &in);
   size_t items = MIN(x->size, y->size);
   bool would_race = x->bytes != y->bytes && x->bytes < y->bytes + items && y->bytes < x->bytes + items;
-  if (!would_race && CALL(LAUNCH(axpy, ITEMS(items), take_stream(m), out, in, VALUE(uint32_t, 3))))
+  if (!would_race && WRITE(LAUNCH(axpy, ITEMS(items), take_stream(m), out, in, VALUE(uint32_t, 3))))
     apply_axpy(shadow_of(y, 0, items), shadow_of(x, 0, items), 3, items);
 }
 
