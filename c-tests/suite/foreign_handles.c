@@ -28,19 +28,15 @@ static void do_nothing(const size_t begin[3], const size_t end[3], void *const *
   (void)begin, (void)end, (void)args;
 }
 
-/* Asks the library for the device too, since each copy starts its drivers for itself. */
-static co_backend open_backend(void *library, const char *name) {
-  target t = find_target(name);
-  OK(co_backend_free(t.backend));
-  co_device devices[MAX_TARGETS];
-  OK(IN(library, co_devices, t.info.framework, devices, MAX_TARGETS, &(size_t){0}));
-  co_backend backend;
-  OK(IN(library, co_backend_new, &(co_backend_config){.devices = &t.device, .device_count = 1}, &backend));
-  return backend;
-}
-
 static handles issue_handles(void *library, const char *device, uint64_t seed) {
-  handles made = {.backend = open_backend(library, device)};
+  target t = find_target(device);
+  own_backend(t.backend);
+  new_kernels(&t); /* teaches them to the fake CUDA driver */
+  handles made = {0};
+  /* A device's handle is the same in every copy, once that copy has listed it. */
+  OK(IN(library, co_devices, t.info.framework, NULL, 0, &(size_t){0}));
+  OK(IN(library, co_backend_new, &(co_backend_config){.devices = &t.device, .device_count = 1},
+        &made.backend));
   OK(IN(library, co_alloc, made.backend, SIZE, &made.mem));
   OK(IN(library, co_sync_in, made.mem, 0, noise(SIZE, seed), SIZE));
   OK(IN(library, co_mem_view, made.mem, 0, SIZE, &made.view));
@@ -51,8 +47,6 @@ static handles issue_handles(void *library, const char *device, uint64_t seed) {
   OK(IN(library, co_free, made.freed));
   OK(IN(library, co_stream_new, made.backend, &made.stream));
   OK(IN(library, co_event_record, made.stream, &made.event));
-  target t = find_target(device);
-  OK(co_backend_free(t.backend));
   if (t.info.framework == CO_NATIVE) {
     OK(IN(library, co_kernel_from_function, made.backend, do_nothing, &made.kernel));
     return made;
