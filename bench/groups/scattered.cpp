@@ -47,6 +47,35 @@ void measure_batch(Bench &bench, Bus &bus, const Rows &rows, bool one_allocation
   measure_both_ways(bench, bus, {name, rows, coaster, peer, driver->names().batch, targets, targets});
 }
 
+// Shuffled rows whose last one goes where the first did, beside the same rows all apart.
+Result measure_repeated_destination(Bench &bench, const Rows &rows) {
+  const coaster::Memory memory(bench.backend, rows.extent());
+  byte *host = const_cast<byte *>(random_bytes(rows.extent()));
+  std::vector<size_t> places(rows.count);
+  std::iota(places.begin(), places.end(), 0);
+  std::shuffle(places.begin(), places.end(), std::mt19937(1));
+  std::vector<co_segment> apart;
+  for (size_t row = 0; row < rows.count; row++)
+    apart.push_back({memory, places[row] * rows.pitch, host + row * rows.pitch, rows.width});
+  std::vector<co_segment> repeated = apart;
+  repeated.back().offset = repeated.front().offset;
+  const auto send = [](const std::vector<co_segment> &list) {
+    check(co_sync_in_batch(list.data(), list.size()));
+  };
+  const Timings seconds = bench.compare({timed(4, [&] { send(repeated); }), timed(4, [&] { send(apart); })});
+  send(apart);
+  send(repeated);
+  std::vector<size_t> row_at(rows.count);
+  for (size_t row = 0; row < rows.count; row++) row_at[places[row]] = row;
+  row_at[places.front()] = rows.count - 1;
+  const size_t words_per_row = rows.width / 4;
+  expect_words(read_back(memory, rows.extent()), rows.extent(), [&](size_t word) {
+    return reinterpret_cast<const uint32_t *>(host + row_at[word / words_per_row] *
+                                                         rows.pitch)[word % words_per_row];
+  });
+  return as_rate(rows.payload(), seconds, "no repeat", {aim(times_peer(0.95))});
+}
+
 co_region region_of(const Rows &destination, const Rows &source) {
   return {{source.width, source.count, 1}, 0, {destination.pitch, 0}, 0, {source.pitch, 0}};
 }
@@ -114,6 +143,9 @@ void bench_batch(Bench &bench) {
       bench.attempt(name, [&] { measure_batch(bench, bus, rows, one_allocation, name); });
     }
   }
+  const Rows rows{256, bench.bounded_count(20000), 256};
+  bench.row("up " + count_text(rows.count) + " pieces of 256 B, one destination repeated",
+            [&] { return measure_repeated_destination(bench, rows); });
 }
 
 void bench_strided(Bench &bench) {

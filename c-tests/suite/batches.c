@@ -72,6 +72,47 @@ TEST(later_segment_wins_where_destinations_overlap) {
   }
 }
 
+TEST(last_row_wins_where_a_destination_repeats) {
+  enum { ROW = 48 };
+  const size_t count = scaled(20000, 60), size = count * ROW;
+  foreach (size_t, places, count - 1, count / 2, 1) {
+    note("%zu rows for %zu places", count, places);
+    uint8_t *rows = new_bytes(size, 0), *expected = new_bytes(size, 0), *host = new_bytes(size, 0);
+    memcpy(rows, noise(size, places), size);
+    co_mem mem = new_mem(t->backend, size), source = new_mem_holding(t->backend, rows, size);
+    co_segment *in = new_bytes(count * sizeof *in, 0), *out = new_bytes(count * sizeof *out, 0);
+    for (size_t i = 0; i < count; i++) {
+      size_t offset = i * 7919 % places * ROW;
+      in[i] = (co_segment){mem, offset, rows + i * ROW, ROW};
+      out[i] = (co_segment){source, i * ROW, host + offset, ROW};
+      memcpy(expected + offset, rows + i * ROW, ROW);
+    }
+    OK(co_sync_in_batch(in, count));
+    CHECK_MEM(mem, 0, expected, size);
+    OK(co_sync_out_batch(out, count));
+    CHECK_BYTES(host, expected, size);
+  }
+}
+
+/* The second segment moves bytes within the buffer, and the third cuts its destination in two. */
+TEST_ON(ON_NATIVE, segment_that_overlaps_itself_may_be_partly_overwritten) {
+  enum { SIZE = 160 };
+  uint8_t *other = new_bytes(SIZE, 'o'), expected[SIZE];
+  foreach (size_t, to, 0, 60) {
+    const size_t from = 60 - to, cut = to == 0 ? 20 : 120;
+    co_mem mem = new_mem_holding(t->backend, noise(SIZE, 1), SIZE);
+    void *own;
+    OK(co_mem_as_native(mem, CO_READ_WRITE, &own));
+    memcpy(expected, noise(SIZE, 1), SIZE);
+    memmove(expected + to, expected + from, 100);
+    memcpy(expected + cut, other, 10);
+    co_segment segments[] = {
+        {mem, cut - 5, other, 20}, {mem, to, (uint8_t *)own + from, 100}, {mem, cut, other, 10}};
+    OK(co_sync_in_batch(segments, COUNT(segments)));
+    CHECK_MEM(mem, 0, expected, SIZE);
+  }
+}
+
 TEST(bad_segment_fails_before_any_byte_moves) {
   co_mem mem = new_mem_holding(t->backend, noise(100, 1), 100), freed = new_mem(t->backend, 100);
   OK(co_free(freed));

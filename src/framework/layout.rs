@@ -1,5 +1,6 @@
 //! Where bytes are: a place, and the rows and slices that start there.
 
+use super::Traits;
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +41,15 @@ impl Place {
         match self {
             Self::Host(address) => address,
             Self::Device { buffer, offset } => buffer + offset,
+        }
+    }
+
+    /// The form in which to compare it. Where a device has addresses, two buffers may cover one byte.
+    #[inline]
+    pub fn comparable(self, traits: &Traits) -> Self {
+        match self {
+            Self::Device { .. } if traits.is_divisible => Self::Device { buffer: 0, offset: self.address() },
+            _ => self,
         }
     }
 
@@ -144,13 +154,6 @@ impl Layout {
             at += part.1.size();
             Some(part)
         })
-    }
-
-    /// Pairs the parts in `packed` with their packed form, which starts at `between`.
-    #[inline]
-    pub fn packed_at(&self, packed: Range<usize>, between: Place) -> impl Iterator<Item = (Self, Self)> {
-        let start = packed.start;
-        self.parts(packed).map(move |(at, part)| (part, Self::dense(between.after(at - start), part.extent)))
     }
 
     pub fn slices(&self) -> impl Iterator<Item = Self> {

@@ -1,4 +1,5 @@
 //! A launch's arguments: checking them, and passing them to the driver.
+#![allow(unsafe_code)]
 
 use crate::error::{Result, Status};
 use crate::framework::{Arg, Framework, Layout, Owner, ParameterKind, Signature};
@@ -161,7 +162,8 @@ pub fn with_driver_args(
     stand_ins
         .iter()
         .filter(|stand_in| stand_in.writes)
-        .try_for_each(|stand_in| copy_box(submission, &stand_in.original, &stand_in.copy))
+        // SAFETY: the launch uses the original, and the submission has leased the copy.
+        .try_for_each(|stand_in| unsafe { copy_box(submission, &stand_in.original, &stand_in.copy) })
 }
 
 #[cold]
@@ -191,7 +193,8 @@ fn stand_in(
         return Ok(twin.raw);
     }
     let copy = Layout::linear(submission.scratch(original.size())?, original.size());
-    copy_box(submission, &copy, &original)?;
+    // SAFETY: the launch uses the original, and the submission has leased the copy.
+    unsafe { copy_box(submission, &copy, &original) }?;
     stand_ins.push(StandIn { original, copy, raw: copy.place.address(), writes });
     Ok(copy.place.address())
 }

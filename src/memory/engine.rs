@@ -6,43 +6,31 @@ use super::submission::SpareQueue;
 use super::{LARGEST_STAGING, Pool};
 use crate::error::Result;
 use crate::framework::native::{self, Native};
-use crate::framework::{Buffer, Context, Device, Framework, Pace, Queue, Space};
+use crate::framework::{Context, Device, Framework, Pace, Queue, Space};
 use crate::stream::{Stream, StreamSet, Timeline};
 use crate::sync::{Mutex, SpinLock, rank};
 use crate::sys::process::PerProcess;
 use once_cell::sync::OnceCell;
+use std::any::Any;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
 
 /// Each slab holds the largest ring and a few small leases, and all of them less than 128 MiB.
 const STAGING: Policy = Policy::Fixed { slab: LARGEST_STAGING + (8 << 20), slabs: 3 };
 
-/// After this long, helpers sleep deeply and caches hold other things.
-const PAUSE: Duration = Duration::from_millis(2);
-
-/// Device memory that two frameworks have open, kept by the one that imported it.
-#[derive(Default)]
-pub enum Bridge {
-    #[default]
-    Unbuilt,
-    Impossible,
-    Open {
-        imported: Buffer,
-        exported: Buffer,
-        size: usize,
-    },
+/// What the layer above keeps for each engine.
+pub trait EngineState: Any + Send + Sync {
+    /// Gives its idle memory back to the driver.
+    fn release_idle(&self);
 }
 
 pub struct Engine {
     pub device: &'static Device,
-    pub bridge: Mutex<Bridge, { rank::BRIDGE }>,
-    pub(super) staging: Heap,
-    pub(super) scratch: Heap,
+    state: OnceCell<Box<dyn EngineState>>,
+    pub(super) staging: Arc<Heap>,
+    pub(super) scratch: Arc<Heap>,
     #[expect(clippy::vec_box, reason = "each call moves one out and back")]
     pub(super) spare_queues: SpinLock<Vec<Box<SpareQueue>>>,
-    pub(super) bounce_attempts: AtomicUsize,
-    last_mid_sized_copy: SpinLock<Option<Instant>>,
     default_stream: OnceCell<Option<Stream>>,
     whole_device: OnceCell<Option<Stream>>,
     zeroing_stream: OnceCell<Stream>,
@@ -70,12 +58,10 @@ impl Engine {
     fn new(device: &'static Device, context: Arc<dyn Context>) -> Arc<Self> {
         Arc::new(Self {
             device,
-            bridge: Mutex::default(),
-            staging: Heap::new(context.clone(), Space::Pinned, STAGING),
-            scratch: Heap::new(context.clone(), Space::Device, Policy::Growing { limit: None }),
+            state: OnceCell::new(),
+            staging: Heap::new(context.clone(), Space::Pinned, STAGING).into(),
+            scratch: Heap::new(context.clone(), Space::Device, Policy::Growing { limit: None }).into(),
             spare_queues: SpinLock::default(),
-            bounce_attempts: 0.into(),
-            last_mid_sized_copy: SpinLock::default(),
             default_stream: OnceCell::new(),
             whole_device: OnceCell::new(),
             zeroing_stream: OnceCell::new(),
@@ -144,10 +130,10 @@ impl Engine {
         self.zeroing_stream.get_or_try_init(open).map(Stream::timeline)
     }
 
-    /// Notes a mid-sized copy, and tells whether it is the first for a while.
-    pub fn note_copy_and_check_pause(&self) -> bool {
-        let now = Instant::now();
-        self.last_mid_sized_copy.lock().replace(now).is_none_or(|last| now - last > PAUSE)
+    /// Made on first use. Every caller names the same type.
+    pub fn state<T: EngineState + Default>(&self) -> &T {
+        let state: &dyn Any = &**self.state.get_or_init(|| Box::new(T::default()));
+        state.downcast_ref().expect("an engine has one type of state")
     }
 
     pub(super) fn add_pool(&self, pool: &Arc<Pool>) {
@@ -166,7 +152,9 @@ impl Engine {
     fn release_idle(&self, wait_mode: WaitMode) {
         self.scratch.trim(wait_mode);
         self.staging.trim(wait_mode);
-        *self.bridge.lock() = Bridge::Unbuilt;
+        if let Some(state) = self.state.get() {
+            state.release_idle();
+        }
         self.streams.sweep();
     }
 

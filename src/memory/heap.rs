@@ -7,6 +7,8 @@
 
 mod buffers;
 mod freeing;
+#[cfg(test)]
+mod tests;
 
 use super::arena::{Arena, LARGEST_SLAB};
 use super::store::Store;

@@ -16,7 +16,7 @@ mod store;
 mod submission;
 
 pub use allocation::{Allocation, View};
-pub use engine::{Bridge, Engine};
+pub use engine::{Engine, EngineState};
 pub use ordering::{Access, Use, conflicts, ordered, ordered_job};
 pub use pool::{Block, Pool, PoolOwner, Request, Stats};
-pub use submission::{BOUNCE_BYTES, LARGEST_STAGING, Submission};
+pub use submission::{LARGEST_STAGING, Submission};

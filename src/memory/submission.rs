@@ -5,25 +5,32 @@ use super::heap::{Heap, Location, WaitMode};
 use crate::error::Result;
 use crate::framework::{Buffer, Device, Framework, Pace, Place, Queue, Space, native, retry_wait};
 use crate::stream::{Point, Points, Timeline};
+use crate::sync::assert_may_block;
 use std::cell::{Cell, OnceCell, RefCell};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 
 pub const LARGEST_STAGING: usize = 32 << 20;
-pub const BOUNCE_BYTES: usize = 64 << 10;
-/// With the staging slabs, these stay within 128 MiB of pinned memory.
-const MOST_BOUNCES: usize = 64;
 /// Direct I/O needs whole pages.
 const STAGING_ALIGNMENT: usize = 4096;
 /// A caller that queues work faster than it runs waits once this much scratch is tied up.
 const PENDING_SCRATCH: usize = 256 << 20;
 
-/// A heap, and the place and size of a block from it.
-type Lease<'a> = (&'a Heap, Location, usize);
+/// A block of staging or scratch, and its size.
+type Lease = (Space, Location, usize);
+
+/// A block that a graph uses on each replay.
+struct GraphLease(Arc<Heap>, Location, usize);
+
+impl Drop for GraphLease {
+    fn drop(&mut self) {
+        self.0.free(self.1, self.2, Points::default());
+    }
+}
 
 /// A queue for one blocking call at a time, so that none waits behind unrelated work.
 pub(super) struct SpareQueue {
     queue: Box<dyn Queue>,
-    bounce: OnceCell<Option<Buffer>>,
+    buffer: OnceCell<Option<Buffer>>,
 }
 
 pub struct Submission<'a> {
@@ -33,22 +40,20 @@ pub struct Submission<'a> {
     timeline: Option<&'a Timeline>,
     spare: Option<&'a SpareQueue>,
     is_finished: Cell<bool>,
-    leases: RefCell<Vec<Lease<'a>>>,
+    leases: RefCell<Vec<Lease>>,
 }
 
 impl Engine {
+    fn heap(&self, space: Space) -> &Arc<Heap> {
+        if space == Space::Pinned { &self.staging } else { &self.scratch }
+    }
+
     #[inline(always)]
     fn take_spare_queue(&self) -> Result<Box<SpareQueue>> {
-        let spare = self.spare_queues.lock().pop();
-        spare.map_or_else(
-            || {
-                Ok(Box::new(SpareQueue {
-                    queue: self.context.new_queue(Pace::Foreground)?,
-                    bounce: OnceCell::new(),
-                }))
-            },
-            Ok,
-        )
+        if let Some(spare) = self.spare_queues.lock().pop() {
+            return Ok(spare);
+        }
+        Ok(Box::new(SpareQueue { queue: self.context.new_queue(Pace::Foreground)?, buffer: OnceCell::new() }))
     }
 
     /// Runs `work` on `timeline`, which is this engine's; without one, on a spare queue to its end.
@@ -58,7 +63,7 @@ impl Engine {
         timeline: Option<&Timeline>,
         work: impl FnOnce(&Submission) -> Result<R>,
     ) -> Result<R> {
-        crate::sync::assert_may_block();
+        assert_may_block();
         let is_native = self.device.framework == Framework::Native;
         let spare = if timeline.is_none() && !is_native { Some(self.take_spare_queue()?) } else { None };
         let queue = match (timeline, &spare) {
@@ -84,7 +89,7 @@ impl Engine {
     }
 }
 
-impl<'a> Submission<'a> {
+impl Submission<'_> {
     pub fn is_blocking(&self) -> bool {
         self.timeline.is_none()
     }
@@ -94,46 +99,56 @@ impl<'a> Submission<'a> {
         self.is_finished.set(true);
     }
 
-    /// `BOUNCE_BYTES` of pinned memory that come with a blocking submission, and cost nothing to get.
+    /// A buffer that stays with a blocking submission's queue, so that only its first user makes it.
     #[inline]
-    pub fn bounce(&self) -> Option<usize> {
-        let pin = || {
-            let may_pin = self.engine.bounce_attempts.fetch_add(1, Relaxed) < MOST_BOUNCES;
-            may_pin.then(|| self.engine.context.allocate(Space::Pinned, BOUNCE_BYTES).ok()).flatten()
-        };
-        self.spare?.bounce.get_or_init(pin).as_ref().map(|buffer| buffer.place.address())
+    pub fn queue_buffer(&self, make: impl FnOnce() -> Option<Buffer>) -> Option<&Buffer> {
+        self.spare?.buffer.get_or_init(make).as_ref()
+    }
+
+    fn is_capturing(&self) -> bool {
+        self.timeline.is_some() && self.queue.is_capturing()
     }
 
     /// Never waits for other streams, which may themselves be waiting for this submission.
-    fn lease(&self, heap: &'a Heap, size: usize) -> Result<Place> {
-        let suballocation = heap.allocate(size, WaitMode::Poll).or_else(|error| {
-            self.wait_for_own_work().ok_or(error).and_then(|()| heap.allocate(size, WaitMode::Poll))
-        })?;
-        self.leases.borrow_mut().push((heap, suballocation.location, size));
-        Ok(heap.place(suballocation.location))
+    fn lease(&self, space: Space, size: usize) -> Result<Place> {
+        let heap = self.engine.heap(space);
+        let location = match heap.allocate(size, WaitMode::Poll) {
+            Err(_) if self.wait_for_own_work() => heap.allocate(size, WaitMode::Poll),
+            result => result,
+        }?
+        .location;
+        if self.is_capturing() {
+            self.queue.keep_for_graph(Box::new(GraphLease(heap.clone(), location, size)))?;
+        } else {
+            self.leases.borrow_mut().push((space, location, size));
+        }
+        Ok(heap.place(location))
     }
 
-    fn wait_for_own_work(&self) -> Option<()> {
-        self.timeline?.now().wait().ok()
+    /// Waits for the stream, so that its earlier leases end. False if there is none that may be waited for.
+    fn wait_for_own_work(&self) -> bool {
+        !self.is_capturing() && self.timeline.is_some_and(|timeline| timeline.now().wait().is_ok())
     }
 
-    /// Device memory until the submission's work is over.
+    /// Device memory until the submission's work is over, or the graph that records it is gone.
     pub fn scratch(&self, size: usize) -> Result<Place> {
         let scratch = &self.engine.scratch;
         if scratch.deferred_bytes() > PENDING_SCRATCH {
             scratch.reap(WaitMode::Poll);
-            (scratch.deferred_bytes() > PENDING_SCRATCH).then(|| self.wait_for_own_work());
         }
-        self.lease(scratch, size).or_else(|_| {
+        if scratch.deferred_bytes() > PENDING_SCRATCH {
+            self.wait_for_own_work();
+        }
+        self.lease(Space::Device, size).or_else(|_| {
             self.engine.trim_pools(WaitMode::Poll);
             self.engine.context.finish_releases();
-            self.lease(scratch, size)
+            self.lease(Space::Device, size)
         })
     }
 
-    /// Pinned memory until the submission's work is over, if any is left.
+    /// Pinned memory for as long as `scratch`, if any is left.
     pub fn staging(&self, size: usize) -> Option<usize> {
-        self.lease(&self.engine.staging, size.next_multiple_of(STAGING_ALIGNMENT)).ok().map(Place::address)
+        self.lease(Space::Pinned, size.next_multiple_of(STAGING_ALIGNMENT)).ok().map(Place::address)
     }
 
     /// Lets another framework's device reach staging memory too, if it can.
@@ -153,7 +168,8 @@ impl Drop for Submission<'_> {
 
 impl Submission<'_> {
     fn end_leases(&mut self) {
-        while let Some((heap, location, size)) = self.leases.get_mut().pop() {
+        while let Some((space, location, size)) = self.leases.get_mut().pop() {
+            let heap = self.engine.heap(space);
             match self.timeline {
                 // Deferred even on the device: the next user must not wait behind this stream.
                 Some(timeline) => heap.defer(location, size, timeline.now(), Points::default()),

@@ -1,12 +1,14 @@
 //! Blocking copies between devices that no single queue can do.
 
-use super::route::{End, Route};
-use super::within::copy_box;
+use super::route::{Endpoint, Route};
+use super::sides::copy_packed;
+use super::span::{HostBuffer, Span};
+use super::{Direction, steps};
 use crate::error::{Result, Status};
-use crate::framework::{Fence, Place};
-use crate::memory::{Bridge, Engine, Submission};
-use crate::sys::pages::Pages;
+use crate::framework::{Buffer, Layout};
+use crate::memory::Engine;
 use crate::sys::process;
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,8 +18,21 @@ const LARGEST_BRIDGE: usize = 256 << 20;
 const RELAY_STEP: usize = 8 << 20;
 const RELAY_SLOTS: usize = 3;
 
+/// Device memory that two frameworks have open, kept by the engine that imported it.
+#[derive(Default)]
+pub enum Bridge {
+    #[default]
+    Unbuilt,
+    Impossible,
+    Open {
+        imported: Buffer,
+        exported: Buffer,
+        size: usize,
+    },
+}
+
 #[inline(never)]
-pub fn copy(dst: &End, src: &End) -> Result {
+pub fn copy(dst: &Endpoint, src: &Endpoint) -> Result {
     let (a, b) = (dst.engine.device, src.engine.device);
     let is_one_device = a.framework != b.framework && a.is_same_hardware(b);
     if is_one_device && process::switch("COASTER_INTEROP") != Some(false) && over_bridge(dst, src)? {
@@ -26,21 +41,17 @@ pub fn copy(dst: &End, src: &End) -> Result {
     through_host(dst, src)
 }
 
-fn steps(size: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..size).step_by(step).map(move |start| start..size.min(start + step))
-}
-
 fn build_bridge(exporter: &Engine, importer: &Engine, size: usize) -> Result<Bridge> {
     let (exported, descriptor) = exporter.device.export_buffer(size)?;
     Ok(Bridge::Open { imported: importer.context.import_buffer(descriptor, size)?, exported, size })
 }
 
-/// Through device memory that both drivers have open. False if there is none.
-fn over_bridge(dst: &End, src: &End) -> Result<bool> {
+/// False if the two drivers cannot share memory.
+fn over_bridge(dst: &Endpoint, src: &Endpoint) -> Result<bool> {
     let is_export = src.engine.device.traits.exports_buffers;
     let (exporter, importer) = if is_export { (src.engine, dst.engine) } else { (dst.engine, src.engine) };
-    let wanted = dst.layout.size().clamp(SMALLEST_BRIDGE, LARGEST_BRIDGE).next_power_of_two();
-    let mut bridge = importer.bridge.lock();
+    let wanted = dst.span.size().clamp(SMALLEST_BRIDGE, LARGEST_BRIDGE).next_power_of_two();
+    let mut bridge = super::state_of(importer).bridge.lock();
     if matches!(*bridge, Bridge::Unbuilt) || matches!(*bridge, Bridge::Open { size, .. } if size < wanted) {
         match build_bridge(exporter, importer, wanted) {
             Ok(built) => *bridge = built,
@@ -49,70 +60,59 @@ fn over_bridge(dst: &End, src: &End) -> Result<bool> {
         }
     }
     let Bridge::Open { imported, exported, size } = &*bridge else { return Ok(false) };
-    let on_bridge = |engine: &Arc<Engine>, work: &dyn Fn(&Submission, Place) -> Result| {
-        engine.submit(None, |submission| {
-            if Arc::ptr_eq(engine, exporter) {
-                return work(submission, exported.place);
-            }
-            // SAFETY: the buffer was imported into this submission's context, and the lock keeps it.
-            let hold = |hold| unsafe { submission.queue.hold_import(imported.place, hold) };
-            hold(true).and_then(|()| work(submission, imported.place).and(hold(false)))
+    let copy_step = |endpoint: &Endpoint, direction, packed| {
+        let is_imported = Arc::ptr_eq(endpoint.engine, importer);
+        let place = if is_imported { imported.place } else { exported.place };
+        // SAFETY: the lock keeps the bridge until the blocking submission is over.
+        let buffer = unsafe { Span::new(Layout::linear(place, *size)) };
+        endpoint.engine.submit(None, |submission| {
+            // SAFETY: the buffer was imported into this submission's context.
+            let hold = |hold| {
+                if is_imported { unsafe { submission.queue.hold_import(place, hold) } } else { Ok(()) }
+            };
+            hold(true)?;
+            copy_packed(submission, direction, endpoint.span, packed, buffer).and(hold(false))
         })
     };
-    for packed in steps(dst.layout.size(), *size) {
-        on_bridge(src.engine, &|submission, bridge| {
-            src.layout
-                .packed_at(packed.clone(), bridge)
-                .try_for_each(|(from, to)| copy_box(submission, &to, &from))
-        })?;
-        on_bridge(dst.engine, &|submission, bridge| {
-            dst.layout
-                .packed_at(packed.clone(), bridge)
-                .try_for_each(|(to, from)| copy_box(submission, &to, &from))
-        })?;
+    for packed in steps(dst.span.size(), *size) {
+        copy_step(src, Direction::Out, packed.clone())?;
+        copy_step(dst, Direction::In, packed)?;
     }
     Ok(true)
 }
 
-/// Downloads run ahead into a few slots while this thread uploads the one before.
-fn through_host(dst: &End, src: &End) -> Result {
-    let size = dst.layout.size();
-    let (step, room) = (size.min(RELAY_STEP), size.min(RELAY_STEP * RELAY_SLOTS));
-    // The slots come from the side that reaches nothing but its own; the other pins them if it can.
+fn through_host(dst: &Endpoint, src: &Endpoint) -> Result {
+    let room = dst.span.size().min(RELAY_STEP * RELAY_SLOTS);
+    // A device that can use only its own staging provides it, and the other pins that too if it can.
     let traits = src.engine.device.traits;
     let (owner, guest) =
         if traits.pins_in_place || traits.shares_host_memory { (dst, src) } else { (src, dst) };
     owner.engine.submit(None, |lender| {
-        let mut unpinned = None;
-        let slots = match lender.staging(room) {
-            Some(slots) => slots,
-            None => unpinned.insert(Pages::map(room)?).address(),
-        };
-        if unpinned.is_none()
-            && guest.engine.device.traits.pins_in_place
-            && !guest.engine.context.reaches(slots, room)
-        {
-            lender.share_staging(slots, guest.engine.device);
+        let slots = HostBuffer::lease(lender, [room], room)?;
+        let (address, guest) = (slots.span().place.address(), guest.engine);
+        if slots.is_pinned() && guest.device.traits.pins_in_place && !guest.context.reaches(address, room) {
+            lender.share_staging(address, guest.device);
         }
-        let slot = |packed: &Range<usize>| Place::Host(slots + packed.start % (step * RELAY_SLOTS));
-        src.engine.submit(None, |submission| {
-            let download = |packed: Range<usize>| -> Result<(Range<usize>, Arc<dyn Fence>)> {
-                src.layout
-                    .packed_at(packed.clone(), slot(&packed))
-                    .try_for_each(|(from, to)| copy_box(submission, &to, &from))?;
-                Ok((packed, submission.queue.record()?))
-            };
-            let mut ahead = steps(size, step).map(download);
-            let mut arriving =
-                ahead.by_ref().take(RELAY_SLOTS).collect::<Result<std::collections::VecDeque<_>>>()?;
-            while let Some((packed, fence)) = arriving.pop_front() {
-                fence.wait()?;
-                for (to, from) in dst.layout.packed_at(packed.clone(), slot(&packed)) {
-                    Route::choose(End { layout: to, ..*dst }, End::new(from, None)).run(None)?;
-                }
-                arriving.extend(ahead.next().transpose()?);
+        relay(dst, src, slots.span())
+    })
+}
+
+/// Downloads run ahead into a few slots while this thread uploads the one before.
+fn relay(dst: &Endpoint, src: &Endpoint, slots: Span) -> Result {
+    let slot = |packed: &Range<usize>| slots.slice(packed.start % slots.size()..slots.size());
+    src.engine.submit(None, |submission| {
+        let mut downloads = steps(dst.span.size(), RELAY_STEP).map(|packed| -> Result<_> {
+            copy_packed(submission, Direction::Out, src.span, packed.clone(), slot(&packed))?;
+            Ok((packed, submission.queue.record()?))
+        });
+        let mut arriving = downloads.by_ref().take(RELAY_SLOTS).collect::<Result<VecDeque<_>>>()?;
+        while let Some((packed, fence)) = arriving.pop_front() {
+            fence.wait()?;
+            for (to, from) in dst.span.packed_in(packed.clone(), slot(&packed)) {
+                Route::choose(Endpoint { span: to, ..*dst }, Endpoint::new(from, None)).run(None)?;
             }
-            Ok(())
-        })
+            arriving.extend(downloads.next().transpose()?);
+        }
+        Ok(())
     })
 }

@@ -1,18 +1,25 @@
 //! Moving bytes between any two places.
 //!
-//! `route` picks the way and runs it, `pipeline` stages ordinary memory through pinned memory for
-//! all of copies, batches and files, and this module decides when and on which thread.
+//! This module decides when a copy runs and on which thread, and `route` picks its path. `pipeline`
+//! stages ordinary memory through pinned memory, for copies, batches and files alike.
 #![allow(unsafe_code)]
 
 mod across;
 mod batch;
-mod direct;
+mod bus;
+mod capture;
 mod file;
 mod fill;
+mod overwrites;
 mod pipeline;
 mod region;
+mod ring;
 mod route;
+mod segments;
 mod sides;
+mod span;
+#[cfg(test)]
+mod tests;
 mod within;
 
 pub use batch::copy_batch;
@@ -21,17 +28,48 @@ pub use fill::fill;
 pub use region::Region;
 pub use within::copy_box;
 
-use crate::error::{Result, Status};
+use crate::error::Result;
 use crate::framework::{Framework, Layout, Place};
-use crate::memory::{Access, Allocation, Engine, Use, conflicts, ordered, ordered_job};
+use crate::memory::{Access, Allocation, Engine, EngineState, Use, conflicts, ordered, ordered_job};
 use crate::shard::Shard;
 use crate::stream::{Point, Stream, Timeline};
+use crate::sync::{Mutex, SpinLock, assert_may_block, rank};
 use crate::trace;
-use route::{End, Route};
+use across::Bridge;
+use route::{Endpoint, Route};
+use span::Span;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Instant;
 
 /// Less than this is done sooner than a background thread is woken for it.
 const WORTH_A_THREAD: usize = 256 << 10;
+
+/// What transfers keep for each engine.
+#[derive(Default)]
+struct State {
+    bridge: Mutex<Bridge, { rank::BRIDGE }>,
+    /// How many have been asked for.
+    bounce_buffers: AtomicUsize,
+    last_mid_sized_copy: SpinLock<Option<Instant>>,
+}
+
+impl EngineState for State {
+    fn release_idle(&self) {
+        *self.bridge.lock() = Bridge::Unbuilt;
+    }
+}
+
+fn state_of(engine: &Engine) -> &State {
+    engine.state()
+}
+
+/// Consecutive ranges of at most `step` bytes that make up `size`.
+#[inline]
+fn steps(size: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..size).step_by(step).map(move |start| start..size.min(start + step))
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -56,7 +94,7 @@ impl Direction {
 
 /// One side of a copy, whose bytes are known to exist.
 pub struct Side<'a> {
-    layout: Layout,
+    span: Span<'a>,
     /// None for the caller's own memory.
     used: Option<Use<'a>>,
 }
@@ -64,27 +102,22 @@ pub struct Side<'a> {
 impl<'a> Side<'a> {
     #[inline]
     pub fn of(used: Use<'a>) -> Self {
-        Self { layout: Layout::linear(used.place(), used.range.len()), used: Some(used) }
+        Self { span: Span::of(&used), used: Some(used) }
     }
 
-    /// # Safety
-    /// The bytes are valid, and for a destination writable, until the copy returns.
     #[inline]
-    pub unsafe fn callers(layout: Layout) -> Self {
-        Self { layout, used: None }
+    fn callers(span: Span<'a>) -> Self {
+        Self { span, used: None }
     }
 
+    #[inline]
     fn allocation(&self) -> Option<&'a Allocation> {
-        self.used.as_ref().map(|used| used.allocation)
+        Some(self.used.as_ref()?.allocation)
     }
 
     #[inline]
-    fn end(&self) -> End<'a> {
-        End::new(self.layout, self.allocation())
-    }
-
-    fn name(&self) -> &'static str {
-        self.allocation().map_or("host", |allocation| allocation.engine().device.framework.name())
+    fn endpoint(&self) -> Endpoint<'a> {
+        Endpoint::new(self.span, self.allocation())
     }
 }
 
@@ -118,6 +151,27 @@ fn count_traffic(dst: Option<&Allocation>, src: Option<&Allocation>, size: usize
     }
 }
 
+/// Runs `start` under a name in the trace, and counts its traffic. None stands for the caller's side.
+#[inline(always)]
+fn accounted(
+    dst: Option<&Allocation>,
+    src: Option<&Allocation>,
+    size: usize,
+    name: impl FnOnce() -> String,
+    start: impl FnOnce() -> Result,
+) -> Result {
+    let _span = trace::span("transfer", size, name);
+    start()?;
+    count_traffic(dst, src, size);
+    Ok(())
+}
+
+#[cold]
+fn copy_name(dst: Option<&Allocation>, src: Option<&Allocation>) -> String {
+    let name = |side: Option<&Allocation>| side.map_or("host", |side| side.engine().device.framework.name());
+    format!("{} to {}", name(src), name(dst))
+}
+
 /// The thread on which a stream does host work, if this work is worth sending there.
 fn background<'a>(stream: Option<&'a Stream>, uses: &[Use], size: usize) -> Option<&'a Timeline> {
     let is_native = |stream: &Stream| stream.timeline().context().device().framework == Framework::Native;
@@ -137,15 +191,13 @@ impl<'a> Transfer<'a> {
     /// Both sides have the same extent.
     #[inline(always)]
     pub fn new(mut dst: Side<'a>, mut src: Side<'a>) -> Self {
-        Layout::simplify_pair(&mut dst.layout, &mut src.layout);
-        Self { route: Route::choose(dst.end(), src.end()), dst, src }
+        Span::simplify_pair(&mut dst.span, &mut src.span);
+        Self { route: Route::choose(dst.endpoint(), src.endpoint()), dst, src }
     }
 
     /// Runs `start` with the copy's uses, and accounts for it.
     #[inline(always)]
     fn accounted(&self, start: impl FnOnce(&[Use]) -> Result) -> Result {
-        let size = self.dst.layout.size();
-        let _span = trace::span("transfer", size, || format!("{} to {}", self.src.name(), self.dst.name()));
         let both;
         let uses = match (&self.src.used, &self.dst.used) {
             (Some(src), Some(dst)) => {
@@ -154,7 +206,8 @@ impl<'a> Transfer<'a> {
             }
             (None, one) | (one, None) => one.as_slice(),
         };
-        start(uses).map(|()| count_traffic(self.dst.allocation(), self.src.allocation(), size))
+        let (dst, src) = (self.dst.allocation(), self.src.allocation());
+        accounted(dst, src, self.dst.span.size(), || copy_name(dst, src), || start(uses))
     }
 
     /// Without a stream, returns when the copy is done. The caller's memory is free on return.
@@ -162,30 +215,42 @@ impl<'a> Transfer<'a> {
     pub fn start(&self, stream: Option<&Stream>) -> Result {
         self.accounted(|uses| {
             check_stream(stream, uses)?;
-            let size = self.dst.layout.size();
-            let Some(stream) = stream.filter(|_| size > 0) else {
-                return if size == 0 { Ok(()) } else { ordered(uses, None, || self.route.run(None)) };
-            };
-            let main = stream.timeline();
-            if self.src.used.is_none() {
-                return self.start_from_caller(uses, stream);
-            }
-            if self.route.is_direct_on(main) {
-                return ordered(uses, Some(main), || self.route.run(Some(main)));
-            }
-            match background(Some(stream), uses, size) {
-                Some(thread) => {
-                    // Zeros for the device go to its own queue, where they do not hold the caller up.
-                    let is_on_main = |used: &&Use| {
-                        used.place().host().is_none() && main.is_on(&used.allocation.engine().context)
-                    };
-                    uses.iter().filter(is_on_main).try_for_each(|used| used.queue_zeros(main))?;
-                    self.as_job(uses, thread, |outcome| outcome)
-                }
-                None if self.route.is_upload_on(main) => self.upload_after_source(uses, main),
-                None => ordered(uses, None, || self.route.run(None)),
+            match stream {
+                _ if self.dst.span.size() == 0 => Ok(()),
+                None => self.run_blocking(uses),
+                Some(stream) if self.src.used.is_none() => self.start_from_caller(uses, stream),
+                Some(stream) => self.start_on(uses, stream),
             }
         })
+    }
+
+    #[inline]
+    fn run_blocking(&self, uses: &[Use]) -> Result {
+        ordered(uses, None, || self.route.run(None))
+    }
+
+    #[inline]
+    fn start_on(&self, uses: &[Use], stream: &Stream) -> Result {
+        let main = stream.timeline();
+        if main.queue().is_capturing() {
+            return capture::record_copy(&self.route, uses, main);
+        }
+        if self.route.is_direct_on(main) {
+            return ordered(uses, Some(main), || self.route.run(Some(main)));
+        }
+        match background(Some(stream), uses, self.dst.span.size()) {
+            Some(thread) => {
+                // Zeros for the device go to its own queue, where they do not hold the caller up.
+                for used in uses {
+                    if used.place().host().is_none() && main.is_on(&used.allocation.engine().context) {
+                        used.queue_zeros(main)?;
+                    }
+                }
+                self.as_job(uses, thread, |outcome| outcome)
+            }
+            None if self.route.is_upload_on(main) => self.upload_after_source(uses, main),
+            None => self.run_blocking(uses),
+        }
     }
 
     /// The pipeline reads its source within the call, and leaves the rest in the queue.
@@ -196,13 +261,18 @@ impl<'a> Transfer<'a> {
 
     #[inline(never)]
     fn start_from_caller(&self, uses: &[Use], stream: &Stream) -> Result {
-        if self.dst.layout.place.host().is_none() {
+        if stream.timeline().queue().is_capturing() {
+            return Err(capture::refusal("it takes the caller's bytes now; use co_copy from pinned memory"));
+        }
+        if !self.route.dst.is_host() {
             return self.upload_after_source(uses, stream.timeline());
         }
         // Host memory takes the bytes at once, unless that means waiting; then they are set aside.
         let thread = (!conflicts(uses).is_empty()).then(|| stream.host_timeline()).flatten();
-        let set_aside = |thread| ordered(uses, Some(thread), || self.route.run_staged(Some(thread)));
-        thread.map_or_else(|| ordered(uses, None, || self.route.run(None)), set_aside)
+        match thread {
+            Some(thread) => ordered(uses, Some(thread), || self.route.run_staged(Some(thread))),
+            None => self.run_blocking(uses),
+        }
     }
 
     fn as_job(
@@ -212,14 +282,15 @@ impl<'a> Transfer<'a> {
         report: impl FnOnce(Result) -> Result + Send + 'static,
     ) -> Result {
         // The job holds engines but no allocation, so that freeing adopted memory waits for it.
-        let detach = |end: End| (end.layout, end.engine.clone(), end.is_pinned);
-        let (dst, src) = (detach(self.dst.end()), detach(self.src.end()));
+        let sides = [self.route.dst, self.route.src]
+            .map(|side| (*side.span, Arc::clone(side.engine), side.is_pinned));
         ordered_job(uses, thread, move |waited| {
-            let _span = trace::span("transfer", dst.0.size(), || "background copy".into());
-            fn attach((layout, engine, is_pinned): &(Layout, Arc<Engine>, bool)) -> End<'_> {
-                End { layout: *layout, engine, is_pinned: *is_pinned }
-            }
-            report(waited.and_then(|()| Route::choose(attach(&dst), attach(&src)).run(None)))
+            let [dst, src] = sides.each_ref().map(|(layout, engine, is_pinned)| {
+                // SAFETY: the job's uses are recorded, so its bytes are not reused until it is over.
+                Endpoint { span: unsafe { Span::new(*layout) }, engine, is_pinned: *is_pinned }
+            });
+            let _span = trace::span("transfer", dst.span.size(), || "background copy".into());
+            report(waited.and_then(|()| Route::choose(dst, src).run(None)))
         })
     }
 
@@ -258,44 +329,40 @@ pub unsafe fn copy_with_caller(
     host: usize,
     stream: Option<&Stream>,
 ) -> Result {
-    let (place, size, engine) = (used.place(), used.range.len(), used.allocation.engine());
-    if stream.is_none()
-        && place.host().is_none()
-        && size.wrapping_sub(1) < direct::ALWAYS_UP_TO
-        && !trace::is_on()
-    {
-        match ordered(std::slice::from_ref(&used), None, || {
-            direct::copy(engine, direction, place, host, size)
-        }) {
-            Err(error) if error.status() == Status::Unsupported => {}
-            result => {
-                let (dst, src) = direction.arrange(Some(used.allocation), None);
-                return result.map(|()| count_traffic(dst, src, size));
-            }
-        }
+    let (inner, size) = (Span::of(&used), used.range.len());
+    // SAFETY: the caller vouches for its memory, and no work on it stays queued.
+    let outer = unsafe { Span::new(Layout::linear(Place::Host(host), size)) };
+    // A small blocking copy needs no route, whose cost would show.
+    if stream.is_none() && inner.place.host().is_none() && (1..=bus::SMALL_COPY).contains(&size) {
+        let (dst, src) = direction.arrange::<Option<&Allocation>>(Some(used.allocation), None);
+        let copy = || bus::copy_by_driver(used.allocation.engine(), direction, inner, outer, true);
+        let start = || ordered(std::slice::from_ref(&used), None, copy);
+        return accounted(dst, src, size, || copy_name(dst, src), start);
     }
-    // SAFETY: the caller's promise is the same.
-    let outer = unsafe { Side::callers(Layout::linear(Place::Host(host), used.range.len())) };
-    let (dst, src) = direction.arrange(Side::of(used), outer);
+    let (dst, src) = direction.arrange(Side::of(used), Side::callers(outer));
     Transfer::new(dst, src).start(stream)
 }
 
 /// Between two ranges of one size.
 #[inline(always)]
 pub fn copy_linear(dst: Use, src: Use, stream: Option<&Stream>) -> Result {
-    let (to, from, size) = (dst.place(), src.place(), dst.range.len());
-    let is_on_device = |timeline: &&Timeline| {
-        let pool = dst.allocation.pool();
-        to.host().or(from.host()).is_none()
-            && std::ptr::eq(pool, src.allocation.pool())
-            && timeline.is_on(&pool.engine.context)
-    };
-    // The commonest copy to queue needs no route, and its cost is all in the call.
-    match stream.map(Stream::timeline).filter(is_on_device) {
-        Some(on) if size > 0 && !to.overlaps(size, from, size) && !trace::is_on() => {
-            // SAFETY: both ranges are apart and of this queue's device, and their uses are recorded.
-            ordered(&[src, dst], Some(on), || unsafe { on.queue().copy(to, from, size) })
-        }
-        _ => Transfer::new(Side::of(dst), Side::of(src)).start(stream),
+    let (to, from, size) = (Span::of(&dst), Span::of(&src), dst.range.len());
+    let engine = dst.allocation.engine();
+    // The commonest copy to queue needs no route, and a graph records it as it is.
+    if let Some(on) = stream.map(Stream::timeline)
+        && to.place.host().or(from.place.host()).is_none()
+        && on.is_on(&engine.context)
+        && Arc::ptr_eq(engine, src.allocation.engine())
+        && size > 0
+        && size == from.size()
+        && !within::may_overlap(engine, to, from)
+    {
+        assert_may_block();
+        let sides: [Option<&Allocation>; 2] = [Some(dst.allocation), Some(src.allocation)];
+        // SAFETY: both are spans of this size on this queue's device, and apart.
+        let start =
+            || ordered(&[src, dst], Some(on), || unsafe { on.queue().copy(to.place, from.place, size) });
+        return accounted(sides[0], sides[1], size, || copy_name(sides[0], sides[1]), start);
     }
+    Transfer::new(Side::of(dst), Side::of(src)).start(stream)
 }

@@ -1,6 +1,7 @@
 //! Checking the boxes of a strided copy.
 
 use super::Side;
+use super::span::Span;
 use crate::error::Result;
 use crate::framework::{Layout, Place};
 use crate::memory::{Access, View};
@@ -54,11 +55,13 @@ impl Region {
             true => Access::ReadWrite,
         };
         let used = view.part(self.offset, span, access)?;
-        Ok(Side { layout: Layout { place: used.place(), ..layout }, used: Some(used) })
+        // SAFETY: the box lies within the range that was just checked.
+        let span = unsafe { Span::new(Layout { place: used.place(), ..layout }) };
+        Ok(Side { span, used: Some(used) })
     }
 
     /// # Safety
-    /// As for `Side::callers`.
+    /// The bytes are valid, and for a destination writable, until the copy returns.
     pub unsafe fn in_callers(&self, host: usize) -> Result<Side<'static>> {
         let (layout, span) = self.layout(Place::Host(host.wrapping_add(self.offset)))?;
         ensure!(host != 0 || span == 0, InvalidArgument, "the host pointer is null");
@@ -68,7 +71,7 @@ impl Region {
             "the region runs past the end of memory"
         );
         // SAFETY: the caller's promise is the same.
-        Ok(unsafe { Side::callers(layout) })
+        Ok(Side::callers(unsafe { Span::new(layout) }))
     }
 }
 

@@ -1,139 +1,145 @@
-//! The fastest way between two places.
+//! The fastest path between two places.
 
-use super::sides::{DeviceBox, HostBox};
-use super::{Direction, across, direct, pipeline, within};
-use crate::error::{Result, Status};
-use crate::framework::{Layout, Space};
+use super::span::Span;
+use super::{Direction, across, bus, within};
+use crate::error::Result;
+use crate::framework::Space;
 use crate::memory::{Allocation, Engine, Submission};
 use crate::stream::Timeline;
 use std::sync::Arc;
 
-/// Bytes that stay valid until the work on them is over.
+/// The source or the destination of a copy.
 #[derive(Clone, Copy)]
-pub struct End<'a> {
-    pub layout: Layout,
+pub struct Endpoint<'a> {
+    pub span: Span<'a>,
     /// The engine of device or pinned memory, else the native one.
     pub engine: &'a Arc<Engine>,
     pub is_pinned: bool,
 }
 
-impl<'a> End<'a> {
+impl<'a> Endpoint<'a> {
+    /// The caller's own memory has no allocation.
     #[inline]
-    pub fn new(layout: Layout, allocation: Option<&'a Allocation>) -> Self {
+    pub fn new(span: Span<'a>, allocation: Option<&'a Allocation>) -> Self {
         let engine = allocation.map_or_else(|| Engine::native(), Allocation::engine);
         let is_pinned = allocation
             .is_some_and(|allocation| allocation.space == Space::Pinned && !allocation.is_adopted());
-        Self { layout, engine, is_pinned }
+        Self { span, engine, is_pinned }
     }
 
     #[inline]
-    fn is_host(&self) -> bool {
-        self.layout.place.host().is_some()
+    pub fn is_host(&self) -> bool {
+        self.span.place.host().is_some()
+    }
+
+    /// Whether `engine`'s queues copy to and from this host memory at full speed.
+    #[inline]
+    pub fn is_reached_by(&self, engine: &Engine) -> bool {
+        (self.is_pinned && std::ptr::eq(&**self.engine, engine))
+            || engine.context.reaches(self.span.place.address(), self.span.span())
     }
 }
 
 #[derive(Clone, Copy)]
-enum Way<'a> {
-    /// Both ends are memory of one engine; host memory counts as the native one's.
+enum Path<'a> {
+    /// Both endpoints are memory of one engine; host memory counts as the native one's.
     Within(&'a Engine),
-    /// One end is the host's.
-    Bus(&'a Arc<Engine>, Direction),
+    /// One endpoint is host memory.
+    Bus(&'a Engine, Direction),
     /// Two devices of a framework that copies between them.
     Peers,
+    /// Any other two devices.
     Across,
 }
 
 pub struct Route<'a> {
-    dst: End<'a>,
-    src: End<'a>,
-    way: Way<'a>,
+    pub dst: Endpoint<'a>,
+    pub src: Endpoint<'a>,
+    path: Path<'a>,
 }
 
 impl<'a> Route<'a> {
     #[inline(always)]
-    pub fn choose(dst: End<'a>, src: End<'a>) -> Self {
-        let way = match (dst.is_host(), src.is_host()) {
-            (true, true) => Way::Within(Engine::native()),
-            (false, true) => Way::Bus(dst.engine, Direction::In),
-            (true, false) => Way::Bus(src.engine, Direction::Out),
-            _ if Arc::ptr_eq(dst.engine, src.engine) => Way::Within(dst.engine),
-            _ if dst.layout.is_linear() && dst.engine.context.is_peer(&*src.engine.context) => Way::Peers,
-            _ => Way::Across,
+    pub fn choose(dst: Endpoint<'a>, src: Endpoint<'a>) -> Self {
+        let path = match (dst.is_host(), src.is_host()) {
+            (true, true) => Path::Within(Engine::native()),
+            (false, true) => Path::Bus(dst.engine, Direction::In),
+            (true, false) => Path::Bus(src.engine, Direction::Out),
+            _ if Arc::ptr_eq(dst.engine, src.engine) => Path::Within(dst.engine),
+            _ if dst.span.is_linear() && dst.engine.context.is_peer(&*src.engine.context) => Path::Peers,
+            _ => Path::Across,
         };
-        Self { dst, src, way }
+        Self { dst, src, path }
     }
 
-    /// Whether the device's queue copies to or from the host's end at full speed.
-    #[inline]
-    fn reaches_host(&self, engine: &Arc<Engine>, direction: Direction) -> bool {
-        let (_, host) = direction.arrange(&self.dst, &self.src);
-        (host.is_pinned && Arc::ptr_eq(host.engine, engine))
-            || engine.context.reaches(host.layout.place.address(), host.layout.span())
-    }
-
+    /// Whether `timeline`'s queue can do the copy by itself.
     #[inline]
     pub fn is_direct_on(&self, timeline: &Timeline) -> bool {
-        match self.way {
-            Way::Within(engine) => timeline.is_on(&engine.context),
-            Way::Bus(engine, direction) => {
-                timeline.is_on(&engine.context) && self.reaches_host(engine, direction)
+        match self.path {
+            Path::Within(engine) => timeline.is_on(&engine.context),
+            Path::Bus(engine, direction) => {
+                let (_, host) = direction.arrange(&self.dst, &self.src);
+                timeline.is_on(&engine.context) && host.is_reached_by(engine)
             }
-            Way::Peers => {
+            Path::Peers => {
                 timeline.is_on(&self.dst.engine.context) || timeline.is_on(&self.src.engine.context)
             }
-            Way::Across => false,
+            Path::Across => false,
         }
     }
 
     pub fn is_upload_on(&self, timeline: &Timeline) -> bool {
-        matches!(self.way, Way::Bus(engine, Direction::In) if timeline.is_on(&engine.context))
+        matches!(self.path, Path::Bus(engine, Direction::In) if timeline.is_on(&engine.context))
     }
 
     /// Queues the copy on a timeline for which it is direct, or else runs it to its end.
     #[inline]
     pub fn run(&self, on: Option<&Timeline>) -> Result {
-        let (dst, src) = (&self.dst.layout, &self.src.layout);
-        match self.way {
-            Way::Within(engine) => engine.submit(on, |submission| within::move_box(submission, dst, src)),
-            Way::Bus(engine, direction) => {
-                if on.is_none() && !direct::suits(engine, dst) && !self.reaches_host(engine, direction) {
-                    return self.run_staged(None);
-                }
-                match engine.submit(on, |submission| within::copy_last(submission, dst, src)) {
-                    Err(error) if error.status() == Status::Unsupported && on.is_none() => {
-                        self.run_staged(None)
-                    }
-                    result => result,
+        let (dst, src) = (self.dst.span, self.src.span);
+        match self.path {
+            Path::Within(engine) => {
+                engine.submit(on, |submission| within::copy_overlapping(submission, dst, src))
+            }
+            Path::Bus(engine, _) if on.is_some() => {
+                engine.submit(on, |submission| within::copy(submission, dst, src))
+            }
+            Path::Bus(engine, direction) => {
+                let (device, host) = direction.arrange(&self.dst, &self.src);
+                if bus::suits_driver(engine, &dst) || host.is_reached_by(engine) {
+                    bus::copy_by_driver(engine, direction, device.span, host.span, false)
+                } else {
+                    self.run_staged(None)
                 }
             }
-            Way::Peers => {
+            Path::Peers => {
                 let is_on_source = on.is_some_and(|timeline| timeline.is_on(&self.src.engine.context));
                 let engine = if is_on_source { self.src.engine } else { self.dst.engine };
-                let [to, from] = [&self.dst, &self.src].map(|end| (&*end.engine.context, end.layout.place));
-                // SAFETY: both ends stay valid until the work is over.
-                engine.submit(on, |submission| unsafe { submission.queue.copy_between(to, from, dst.size()) })
+                engine.submit(on, |submission| self.copy_between_peers(submission))
             }
-            Way::Across => across::copy(&self.dst, &self.src),
+            Path::Across => across::copy(&self.dst, &self.src),
         }
     }
 
+    /// One row at a time, on a queue of either device.
+    pub fn copy_between_peers(&self, submission: &Submission) -> Result {
+        let (dst_context, src_context) = (&*self.dst.engine.context, &*self.src.engine.context);
+        for (to, from) in self.dst.span.rows().zip(self.src.span.rows()) {
+            let size = to.size().min(from.size());
+            // SAFETY: both are spans of at least this size.
+            unsafe {
+                submission.queue.copy_between((dst_context, to.place), (src_context, from.place), size)
+            }?;
+        }
+        Ok(())
+    }
+
     /// Through staging, so that a host source is free on return even if work stays on `on`.
-    #[inline(never)]
     pub fn run_staged(&self, on: Option<&Timeline>) -> Result {
-        let (engine, direction) = match self.way {
-            Way::Bus(engine, direction) => (engine, direction),
-            _ => (Engine::native(), Direction::In),
+        let (engine, direction) = match self.path {
+            Path::Bus(engine, direction) => (engine, direction),
+            _ => (&**Engine::native(), Direction::In),
         };
-        let (inner, outer) = direction.arrange(self.dst.layout, self.src.layout);
-        let stage = |submission: &Submission| {
-            pipeline::run(
-                submission,
-                direction,
-                inner.size(),
-                &HostBox::new(outer),
-                &DeviceBox::new(submission, inner),
-            )
-        };
-        engine.submit(on, stage)
+        let (device, host) = direction.arrange(self.dst.span, self.src.span);
+        bus::copy_staged(engine, on, direction, device, host)
     }
 }

@@ -1,96 +1,102 @@
-//! Boxes as the two sides of the pipeline. Their layouts are valid until the submission's work is over.
+//! Boxes as the two sides of the pipeline.
 
-use super::Direction;
-use super::pipeline::{DeviceSide, HostSide, LARGEST_PIECE};
-use super::within::copy_box;
+use super::pipeline::{DeviceSide, LARGEST_PIECE};
+use super::ring::HostSide;
+use super::span::Span;
+use super::{Direction, within};
 use crate::error::Result;
+use crate::framework::WIDEST_WORD;
 use crate::framework::native::bytes::{Stores, copy_rows_here};
-use crate::framework::{Layout, Place, WIDEST_WORD};
 use crate::memory::Submission;
 use std::ops::Range;
 
-pub struct HostBox(Layout);
+pub struct HostBox<'a>(Span<'a>);
 
-impl HostBox {
-    pub fn new(layout: Layout) -> Self {
-        Self(layout.simplified())
+impl<'a> HostBox<'a> {
+    pub fn new(span: Span<'a>) -> Self {
+        Self(span.simplified())
     }
 }
 
-impl HostSide for HostBox {
-    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: usize, stores: Stores) -> Result {
-        for (part, staged) in self.0.packed_at(packed, Place::Host(staging)) {
+impl HostSide for HostBox<'_> {
+    fn exchange(&self, direction: Direction, packed: Range<usize>, staging: Span, stores: Stores) -> Result {
+        for (part, staged) in self.0.packed_in(packed, staging) {
             let (dst, src) = direction.arrange(staged, part);
-            // SAFETY: the box is valid, and the pipeline gave this thread that much staging.
+            // SAFETY: both are spans of host memory with one extent, and staging is apart from all else.
             unsafe { copy_rows_here(&dst, &src, stores) };
         }
         Ok(())
     }
 }
 
+/// Queues the copy from a range of a box's packed form to a linear buffer, or for `In` the reverse.
+pub fn copy_packed(
+    submission: &Submission,
+    direction: Direction,
+    span: Span,
+    packed: Range<usize>,
+    buffer: Span,
+) -> Result {
+    span.packed_in(packed, buffer).try_for_each(|(part, dense)| {
+        let (dst, src) = direction.arrange(part, dense);
+        within::copy(submission, dst, src)
+    })
+}
+
 /// Scattered bytes cross the bus packed, into scratch, since the device rearranges them much faster.
-pub struct Scratch(Option<Place>);
+pub struct Packer<'a> {
+    pub submission: &'a Submission<'a>,
+    scratch: Option<Span<'a>>,
+}
 
-impl Scratch {
-    pub const NONE: Self = Self(None);
-
-    /// For a transfer of `size` bytes. A device that is full does without.
-    pub fn lease(submission: &Submission, size: usize) -> Self {
-        let has_bus = !submission.engine.device.traits.shares_host_memory;
-        Self(has_bus.then(|| submission.scratch(size.min(LARGEST_PIECE)).ok()).flatten())
+impl<'a> Packer<'a> {
+    /// For a transfer of `size` bytes. A device that is full does without scratch.
+    pub fn new(submission: &'a Submission<'a>, size: usize, wants_scratch: bool) -> Self {
+        let leases = wants_scratch && !submission.engine.device.traits.shares_host_memory;
+        let scratch = if leases { Span::scratch(submission, size.min(LARGEST_PIECE)).ok() } else { None };
+        Self { submission, scratch }
     }
 
-    /// Moves `size` bytes to or from staging. `rearrange` copies between their packed form, at the
-    /// place it is given, and where they belong.
+    /// Moves bytes to or from `staging`. `rearrange` copies between their packed form, in the span
+    /// that it is given, and where they belong.
     pub fn pass(
         &self,
-        submission: &Submission,
         direction: Direction,
-        staging: usize,
-        size: usize,
-        rearrange: impl FnOnce(Place) -> Result,
+        staging: Span,
+        rearrange: impl FnOnce(Span) -> Result,
     ) -> Result {
-        let Some(scratch) = self.0 else { return rearrange(Place::Host(staging)) };
-        let (dst, src) =
-            direction.arrange(Layout::linear(scratch, size), Layout::linear(Place::Host(staging), size));
+        let Some(scratch) = self.scratch else { return rearrange(staging) };
+        let scratch = scratch.slice(0..staging.size());
         match direction {
-            Direction::In => copy_box(submission, &dst, &src).and_then(|()| rearrange(scratch)),
-            Direction::Out => rearrange(scratch).and_then(|()| copy_box(submission, &dst, &src)),
+            Direction::In => {
+                within::copy(self.submission, scratch, staging).and_then(|()| rearrange(scratch))
+            }
+            Direction::Out => {
+                rearrange(scratch).and_then(|()| within::copy(self.submission, staging, scratch))
+            }
         }
     }
 }
 
-pub struct DeviceBox {
-    layout: Layout,
-    scratch: Scratch,
+pub struct DeviceBox<'a> {
+    span: Span<'a>,
+    packer: Packer<'a>,
 }
 
-impl DeviceBox {
-    pub fn new(submission: &Submission, layout: Layout) -> Self {
-        let layout = layout.simplified();
-        let all_bits = layout.place.address() | layout.extent[0] | layout.pitch[0] | layout.pitch[1];
-        let is_direct = layout.is_linear()
+impl<'a> DeviceBox<'a> {
+    pub fn new(submission: &'a Submission<'a>, span: Span<'a>) -> Self {
+        let span = span.simplified();
+        let all_bits = span.place.address() | span.extent[0] | span.pitch[0] | span.pitch[1];
+        let is_direct = span.is_linear()
             || (submission.engine.device.traits.has_copy_kernels && all_bits.is_multiple_of(WIDEST_WORD));
-        Self {
-            scratch: if is_direct { Scratch::NONE } else { Scratch::lease(submission, layout.size()) },
-            layout,
-        }
+        Self { span, packer: Packer::new(submission, span.size(), !is_direct) }
     }
 }
 
-impl DeviceSide for DeviceBox {
-    fn enqueue(
-        &self,
-        submission: &Submission,
-        direction: Direction,
-        packed: Range<usize>,
-        staging: usize,
-    ) -> Result {
-        self.scratch.pass(submission, direction, staging, packed.len(), |between| {
-            self.layout.packed_at(packed.clone(), between).try_for_each(|(part, staged)| {
-                let (dst, src) = direction.arrange(part, staged);
-                copy_box(submission, &dst, &src)
-            })
-        })
+impl DeviceSide for DeviceBox<'_> {
+    fn enqueue(&self, direction: Direction, packed: Range<usize>, staging: Span) -> Result {
+        let rearrange =
+            |buffer: Span| copy_packed(self.packer.submission, direction, self.span, packed, buffer);
+        self.packer.pass(direction, staging, rearrange)
     }
 }

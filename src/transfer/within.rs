@@ -1,96 +1,113 @@
 //! Copies that one queue does by itself, with what drivers refuse made up from what they accept.
-//! All layouts here are valid until the submission's work is over.
+//! The two sides of each have one extent, and are not empty.
 
+use super::span::Span;
 use crate::error::{Result, Status};
 use crate::framework::Layout;
-use crate::memory::Submission;
+use crate::memory::{Engine, Submission};
 
 /// A linear copy onto itself goes through this much scratch at a time.
 const SCRATCH_STEP: usize = 32 << 20;
 
-/// The two do not overlap.
+/// Whether the stretches of an engine's memory that two boxes cover share a byte.
 #[inline]
-pub fn copy_box(submission: &Submission, dst: &Layout, src: &Layout) -> Result {
+pub fn may_overlap(engine: &Engine, a: Span, b: Span) -> bool {
+    let start = |span: Span| span.place.comparable(&engine.device.traits);
+    start(a).overlaps(a.span(), start(b), b.span())
+}
+
+/// Queues a copy between two boxes of one extent.
+///
+/// # Safety
+/// They are apart and not empty, and valid until the submission's work is over.
+pub unsafe fn copy_box(submission: &Submission, dst: &Layout, src: &Layout) -> Result {
+    // SAFETY: the caller's promise is the same.
+    unsafe { copy(submission, Span::new(*dst), Span::new(*src)) }
+}
+
+/// Queues a copy between two spans that are apart.
+#[inline]
+pub fn copy(submission: &Submission, dst: Span, src: Span) -> Result {
+    assert!(dst.extent == src.extent, "the sides of a copy differ in extent");
     if dst.is_linear() {
-        // SAFETY: both are valid, apart, and not empty.
+        // SAFETY: both are spans of this size.
         return unsafe { submission.queue.copy(dst.place, src.place, dst.size()) };
     }
     copy_rows(submission, dst, src)
 }
 
 #[inline(never)]
-fn copy_rows(submission: &Submission, dst: &Layout, src: &Layout) -> Result {
+fn copy_rows(submission: &Submission, dst: Span, src: Span) -> Result {
+    if try_strided(submission, dst, src)? {
+        return Ok(());
+    }
     // Drivers may refuse a box whose last row ends with the buffer, since its pitch would not fit.
-    try_box(submission, dst, src, || {
-        let (size, width) = (dst.size(), dst.extent[0]);
-        let parts = |side: &Layout| {
-            side.parts(0..size - width).chain(side.parts(size - width..size)).collect::<Vec<_>>()
-        };
-        parts(dst).iter().zip(parts(src)).try_for_each(|((_, to), (_, from))| {
-            let row =
-                |(to, from)| copy_box(submission, &Layout::linear(to, width), &Layout::linear(from, width));
-            try_box(submission, to, &from, || to.rows().zip(from.rows()).try_for_each(row))
-        })
-    })
+    let last_row = dst.size() - dst.extent[0];
+    for packed in [0..last_row, last_row..dst.size()] {
+        for (to, from) in dst.parts(packed.clone()).zip(src.parts(packed)) {
+            if !try_strided(submission, to, from)? {
+                to.rows().zip(from.rows()).try_for_each(|(to, from)| copy(submission, to, from))?;
+            }
+        }
+    }
+    Ok(())
 }
 
-fn try_box(
-    submission: &Submission,
-    dst: &Layout,
-    src: &Layout,
-    otherwise: impl FnOnce() -> Result,
-) -> Result {
-    // SAFETY: both are valid, apart, and not empty.
-    match unsafe { submission.queue.copy_strided(dst, src) } {
-        Err(error) if error.status() == Status::Unsupported => otherwise(),
-        result => result,
+/// False if the driver refuses these boxes.
+fn try_strided(submission: &Submission, dst: Span, src: Span) -> Result<bool> {
+    // SAFETY: both are spans of one extent.
+    match unsafe { submission.queue.copy_strided(&dst, &src) } {
+        Err(error) if error.status() == Status::Unsupported => Ok(false),
+        result => result.map(|()| true),
     }
 }
 
-/// Like `copy_box`, as the submission's last work.
-#[inline]
-pub fn copy_last(submission: &Submission, dst: &Layout, src: &Layout) -> Result {
-    if !(submission.is_blocking() && dst.is_linear()) {
-        return copy_box(submission, dst, src);
+/// Like `copy`, as the submission's last work. A blocking one is then over.
+#[inline(always)]
+pub fn copy_last(submission: &Submission, dst: Span, src: Span) -> Result {
+    if !(submission.is_blocking() && dst.is_linear() && dst.extent == src.extent) {
+        return copy(submission, dst, src);
     }
-    // SAFETY: both are valid, apart, and not empty.
-    unsafe { submission.queue.copy_now(dst.place, src.place, dst.size()) }
-        .map(|()| submission.note_finished())
+    // SAFETY: both are spans of this size.
+    unsafe { submission.queue.copy_now(dst.place, src.place, dst.size()) }?;
+    submission.note_finished();
+    Ok(())
 }
 
-/// Behaves as if all of the source were read before the destination is written.
+/// Like `copy_last`, but as if all of the source were read before the destination is written.
 #[inline]
-pub fn move_box(submission: &Submission, dst: &Layout, src: &Layout) -> Result {
+pub fn copy_overlapping(submission: &Submission, dst: Span, src: Span) -> Result {
     let is_memmove = dst.is_linear() && dst.place.host().is_some();
-    if is_memmove || !dst.place.overlaps(dst.span(), src.place, src.span()) {
+    if is_memmove || !may_overlap(submission.engine, dst, src) {
         copy_last(submission, dst, src)
     } else {
-        move_through_scratch(submission, dst, src)
+        copy_through_scratch(submission, dst, src)
     }
 }
 
 #[cold]
-fn move_through_scratch(submission: &Submission, dst: &Layout, src: &Layout) -> Result {
-    if dst == src {
+fn copy_through_scratch(submission: &Submission, dst: Span, src: Span) -> Result {
+    if *dst == *src {
         return Ok(());
     }
     let size = dst.size();
-    let lease = |most: usize| submission.scratch(size.min(most)).map(|scratch| (scratch, size.min(most)));
+    let lease = |most: usize| Span::scratch(submission, size.min(most));
     // On a device that is nearly full, a linear copy makes do with less.
-    let (scratch, step) = if dst.is_linear() {
+    let scratch = if dst.is_linear() {
         lease(SCRATCH_STEP).or_else(|_| lease(SCRATCH_STEP / 128))
     } else {
         lease(size)
     }?;
-    let steps = size.div_ceil(step);
-    // Start at the end that is overwritten last.
-    (0..steps).map(|index| if dst.place < src.place { index } else { steps - 1 - index }).try_for_each(
-        |index| {
-            let packed = index * step..size.min((index + 1) * step);
-            dst.parts(packed.clone()).zip(src.parts(packed)).try_for_each(|((_, to), (_, from))| {
-                let between = Layout::dense(scratch, to.extent);
-                copy_box(submission, &between, &from).and_then(|()| copy_box(submission, &to, &between))
-            })
-        },
-    )
+    let mut steps: Vec<_> = super::steps(size, scratch.size()).collect();
+    // Each step must be read before another overwrites it.
+    if dst.place.address() > src.place.address() {
+        steps.reverse();
+    }
+    for packed in steps {
+        for (to, from) in dst.parts(packed.clone()).zip(src.parts(packed)) {
+            copy(submission, scratch.shaped(to.extent), from)?;
+            copy(submission, to, scratch.shaped(to.extent))?;
+        }
+    }
+    Ok(())
 }
