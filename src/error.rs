@@ -1,8 +1,10 @@
 //! A failure is a status for programs and a message for people.
 
+use std::cell::Cell;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// The numbers are those of `co_status`.
+/// The numbers are those of `co_status`, as `ffi::status` asserts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     InvalidArgument = 1,
@@ -77,8 +79,58 @@ pub fn try_with_capacity<T>(count: usize) -> Result<Vec<T>> {
 /// Runs `work`, and turns a panic into an error.
 #[inline(always)]
 pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+    with_panics_silenced(|| catch_unwind(AssertUnwindSafe(work))).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
         Err(error!(Internal, "a bug in Coaster: {}", text.unwrap_or("unknown panic")))
     })
+}
+
+// Whether this thread is running the library's code. No destructor, so it also works at exit.
+thread_local!(static IS_IN_LIBRARY: Cell<bool> = const { Cell::new(false) });
+
+/// A Rust program that links the library statically shares its panic hook. A panic's file does not tell
+/// whose it is, since both have a `src` folder, so the thread keeps track.
+pub fn silence_own_panics() {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if cfg!(test) || !IS_IN_LIBRARY.get() {
+            print(panic);
+        }
+    }));
+}
+
+/// Runs the library's own code.
+#[inline(always)]
+pub fn with_panics_silenced<R>(work: impl FnOnce() -> R) -> R {
+    running_as(true, work)
+}
+
+/// Runs the program's code from within the library.
+#[inline]
+pub fn with_panics_printed<R>(work: impl FnOnce() -> R) -> R {
+    running_as(false, work)
+}
+
+/// If `work` unwinds, the `catch_panic` around it puts the flag back.
+#[inline(always)]
+fn running_as<R>(is_library: bool, work: impl FnOnce() -> R) -> R {
+    let outer = IS_IN_LIBRARY.replace(is_library);
+    let result = work();
+    IS_IN_LIBRARY.set(outer);
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_librarys_own_panics_are_silenced() {
+        let error = catch_panic::<()>(|| {
+            let seen = (with_panics_printed(|| IS_IN_LIBRARY.get()), IS_IN_LIBRARY.get());
+            with_panics_printed(|| panic!("{seen:?}"))
+        });
+        assert_eq!(error.unwrap_err().to_string(), "a bug in Coaster: (false, true)");
+        assert!(!IS_IN_LIBRARY.get());
+    }
 }

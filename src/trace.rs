@@ -1,48 +1,94 @@
 //! `COASTER_TRACE=file`: a timeline in the Chrome trace format, which Perfetto opens.
+//!
+//! The file is one JSON array, with an event on each line. The processes of a run share it, and count
+//! their times from the origin that its first event gives.
 
+use crate::error::Result;
 use crate::sync::SleepingMutex;
-use crate::sys::thread;
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::time::Instant;
+use crate::sys::process::{self, PerProcess};
+use crate::sys::shared_file::SharedFile;
+use crate::sys::{environment, thread};
+use serde_json::{Value, json};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
-struct Trace {
-    file: BufWriter<File>,
-    origin: Instant,
-}
+const BUFFER_BYTES: usize = 64 << 10;
 
 static ENABLED: AtomicBool = AtomicBool::new(false);
-static TRACE: SleepingMutex<Option<Trace>> = SleepingMutex::new(None);
-/// Only the process that opened the file writes to it.
-static OWNER: AtomicU32 = AtomicU32::new(0);
+static TRACE: PerProcess<SleepingMutex<Option<Trace>>> = PerProcess::new();
 
-/// Opens the file if one is asked for. Called for each new backend; the first call decides.
-pub fn start() -> crate::error::Result {
-    let Some(path) = std::env::var_os("COASTER_TRACE").filter(|path| !path.is_empty()) else { return Ok(()) };
-    if OWNER.load(Relaxed) != 0 {
-        return Ok(());
+struct Trace {
+    file: SharedFile,
+    unwritten: String,
+    opened: Instant,
+    /// From the run's origin until `opened`.
+    opened_after: Duration,
+}
+
+impl Trace {
+    fn open(path: &Path) -> std::io::Result<Self> {
+        let (opened, now) = (Instant::now(), UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64);
+        let job = environment::job();
+        let greeting = json!({
+            "ph": "M", "name": "process_name", "pid": process::id(),
+            "args": { "name": "Coaster", "unix_time_ns": now, "job": job },
+        });
+        let first_line = format!("[{greeting}");
+        let is_this_job = |line: &str| job.is_some() && first_event(line)["args"]["job"] == json!(job);
+        let (file, found) = SharedFile::open(path, &first_line, "\n]\n", is_this_job)?;
+        let origin = first_event(&found)["args"]["unix_time_ns"].as_u64().unwrap_or(now);
+        // Another process may have read its clock later and still have been first.
+        let (opened, opened_after) = match now.checked_sub(origin) {
+            Some(later) => (opened, Duration::from_nanos(later)),
+            None => (Instant::now().min(opened + Duration::from_nanos(origin - now)), Duration::ZERO),
+        };
+        let mut trace = Self { file, unwritten: String::new(), opened, opened_after };
+        if found != first_line {
+            trace.add(&greeting);
+        }
+        Ok(trace)
     }
-    let mut trace = TRACE.lock();
+
+    fn add(&mut self, event: &Value) {
+        self.unwritten += &format!(",\n{event}");
+        // Forked children often end by `_exit`, which gives no chance to write later.
+        if self.unwritten.len() >= BUFFER_BYTES || process::epoch() > 0 {
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        // A trace that cannot be written must not fail the work that it describes.
+        let _ = self.file.add(self.unwritten.as_bytes());
+        self.unwritten.clear();
+    }
+}
+
+/// Null unless this library wrote the line.
+fn first_event(line: &str) -> Value {
+    serde_json::from_str(line.trim_matches(['[', ','])).unwrap_or_default()
+}
+
+/// Opens the file if one is asked for. Called for each new backend; a process opens only one.
+pub fn start() -> Result {
+    let Some(path) = environment::path("COASTER_TRACE") else { return Ok(()) };
+    let mut trace = TRACE.get().lock();
     if trace.is_none() {
         let failed = |cause| error!(Io, "cannot write COASTER_TRACE={}: {cause}", path.display());
-        let mut file = BufWriter::new(File::create(&path).map_err(failed)?);
-        let pid = std::process::id();
-        write!(file, r#"[{{"ph":"M","name":"process_name","pid":{pid},"args":{{"name":"Coaster"}}}}"#)
-            .map_err(failed)?;
-        *trace = Some(Trace { file, origin: Instant::now() });
-        OWNER.store(pid, Relaxed);
+        *trace = Some(Trace::open(&path).map_err(failed)?);
         ENABLED.store(true, Relaxed);
     }
     Ok(())
 }
 
 pub fn finish() {
-    if OWNER.load(Relaxed) == std::process::id()
-        && let Some(mut trace) = TRACE.lock().take()
+    if is_on()
+        && let Some(mut trace) = TRACE.get().lock().take()
     {
-        // The process is ending, so there is nobody to tell of a full disk.
-        let _ = trace.file.write_all(b"\n]\n").and_then(|()| trace.file.flush());
+        trace.flush();
+        // The process is ending, so there is nobody to tell of a failure.
+        let _ = trace.file.close();
     }
 }
 
@@ -68,18 +114,14 @@ pub fn span(category: &'static str, bytes: usize, name: impl FnOnce() -> String)
 impl Drop for Span {
     #[cold]
     fn drop(&mut self) {
-        let (duration, pid) = (self.start.elapsed(), std::process::id());
-        if OWNER.load(Relaxed) == pid
-            && let Some(trace) = TRACE.lock().as_mut()
-        {
-            let event = serde_json::json!({
-                "ph": "X", "cat": self.category, "name": self.name, "pid": pid, "tid": thread::id(),
-                "ts": self.start.duration_since(trace.origin).as_nanos() as f64 / 1e3,
-                "dur": duration.as_nanos() as f64 / 1e3,
-                "args": { "bytes": self.bytes },
-            });
-            // A trace that cannot be written must not fail the work that it describes.
-            let _ = write!(trace.file, ",\n{event}");
+        let duration = self.start.elapsed();
+        if let Some(trace) = TRACE.get().lock().as_mut() {
+            let start = trace.opened_after + self.start.duration_since(trace.opened);
+            let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
+            trace.add(&json!({
+                "ph": "X", "cat": self.category, "name": self.name, "pid": process::id(), "tid": thread::id(),
+                "ts": microseconds(start), "dur": microseconds(duration), "args": { "bytes": self.bytes },
+            }));
         }
     }
 }

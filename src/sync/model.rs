@@ -40,11 +40,23 @@ impl AtomicU64 {
         Self(std::sync::atomic::AtomicU64::new(value))
     }
 
+    pub fn compare_exchange(
+        &self,
+        old: u64,
+        new: u64,
+        success: Ordering,
+        failure: Ordering,
+    ) -> Result<u64, u64> {
+        switch();
+        self.0.compare_exchange(old, new, success, failure)
+    }
+
     switching! {
         load() -> u64;
         store(value) -> ();
         swap(value) -> u64;
         fetch_add(value) -> u64;
+        fetch_sub(value) -> u64;
         fetch_max(value) -> u64;
     }
 }

@@ -1,12 +1,14 @@
 //! Loading a driver at run time.
 
+use super::{foreign, process};
 use crate::error::Result;
-use crate::sys::process;
 use once_cell::sync::OnceCell;
 use std::error::Error;
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+
+pub const OPENCL: &str = "libOpenCL.so.1";
 
 /// Never unloaded: drivers keep threads and exit handlers.
 pub struct Library(ManuallyDrop<libloading::Library>);
@@ -17,6 +19,8 @@ fn reason(failure: libloading::Error) -> String {
 
 impl Library {
     pub fn open(name: &OsStr) -> Result<Self> {
+        // A driver would bring a second C library with it, which cannot start threads.
+        ensure!(!is_static_program(), Unavailable, "a fully static program cannot load {}", name.display());
         // SAFETY: the names are those of drivers, which are made to be loaded.
         let library = unsafe { libloading::Library::new(name) };
         library
@@ -57,13 +61,13 @@ pub struct Loaded<T> {
     name: &'static str,
     /// One more than the epoch that began to load it.
     started_in: AtomicU32,
-    is_absent: std::sync::atomic::AtomicBool,
+    is_absent: AtomicBool,
     value: OnceCell<Result<T>>,
 }
 
 impl<T> Loaded<T> {
     pub const fn new(name: &'static str) -> Self {
-        let is_absent = std::sync::atomic::AtomicBool::new(false);
+        let is_absent = AtomicBool::new(false);
         Self { name, started_in: AtomicU32::new(0), is_absent, value: OnceCell::new() }
     }
 
@@ -75,10 +79,45 @@ impl<T> Loaded<T> {
             Forked,
             "{name} was started before this process was forked"
         );
-        let value = self.value.get_or_init(load).as_ref();
+        let value = self.value.get_or_init(|| foreign::call_compiler(load)).as_ref();
         self.is_absent.store(value.is_err(), SeqCst);
         value.map_err(|why| error!(Unavailable, "{name} is unavailable: {why}"))
     }
+}
+
+/// Shows `visit` the program and each loaded library, until it answers true. Unlike `dladdr`, this does
+/// not wait for a thread that is running a library's constructors.
+fn any_object(mut visit: impl FnMut(&libc::dl_phdr_info, &[libc::Elf64_Phdr]) -> bool) -> bool {
+    type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info, &[libc::Elf64_Phdr]) -> bool;
+    unsafe extern "C" fn step(object: *mut libc::dl_phdr_info, _size: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader describes one object, and hands back the pointer below.
+        unsafe {
+            let segments = std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+            (*visit.cast::<Visit>())(&*object, segments).into()
+        }
+    }
+    let mut visit: Visit = &mut visit;
+    // SAFETY: `step` gets the type of pointer that it expects, and only during this call.
+    unsafe { libc::dl_iterate_phdr(Some(step), (&raw mut visit).cast()) != 0 }
+}
+
+fn is_static_program() -> bool {
+    !any_object(|_, segments| segments.iter().any(|segment| segment.p_type == libc::PT_INTERP))
+}
+
+/// The name, without its folder, of the library that holds `address`. It is empty for the program itself.
+pub(super) fn file_name_at(address: usize) -> Option<String> {
+    let mut path = None;
+    any_object(|object, segments| {
+        let offset = (address as u64).wrapping_sub(object.dlpi_addr);
+        let holds = |segment: &libc::Elf64_Phdr| offset.wrapping_sub(segment.p_vaddr) < segment.p_memsz;
+        if segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD).any(holds) {
+            // SAFETY: the name is terminated, and the object stays loaded during the visit.
+            path = Some(unsafe { CStr::from_ptr(object.dlpi_name) }.to_string_lossy().into_owned());
+        }
+        path.is_some()
+    });
+    path?.rsplit('/').next().map(String::from)
 }
 
 /// The text that a driver wrote into `bytes`.

@@ -1,13 +1,19 @@
 //! Everything that talks to the operating system.
 #![allow(unsafe_code)]
 
+pub mod environment;
 pub mod file;
+pub mod foreign;
+pub mod hooks;
+pub mod last_error;
 pub mod library;
 pub mod machine;
 pub mod pages;
 pub mod process;
 mod random;
+pub mod shared_file;
 pub mod signals;
+mod stack;
 pub mod thread;
 
 #[allow(unused_imports)]

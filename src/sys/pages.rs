@@ -69,6 +69,17 @@ impl Pages {
         Ok(pages)
     }
 
+    /// Small pages, of which the lowest faults when the stack overflows into it.
+    pub(super) fn map_stack(size: usize) -> std::io::Result<Self> {
+        // SAFETY: the kernel chooses the addresses, and nothing uses the first page.
+        unsafe {
+            let mapping = map_anonymous(0, size, libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_STACK)?;
+            advise(mapping, size, libc::MADV_NOHUGEPAGE);
+            libc::mprotect(mapping as _, page_size(), libc::PROT_NONE);
+            Ok(Self { mapping, mapped: size, address: mapping, size })
+        }
+    }
+
     /// Has all cores fault the pages in, which a driver that pins them would do on one.
     #[allow(dead_code)]
     pub fn committed(self) -> Self {

@@ -1,12 +1,14 @@
-//! Living inside someone else's process: forks, exit, signals, panics and settings.
-#![allow(unsafe_code)]
+//! Forks. A child leaves what its parent made alone, and makes its own.
 
 use crate::error::catch_panic;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
+pub use super::environment::{setting, switch};
+pub use super::hooks::at_exit;
 pub use super::thread::spawn;
+pub use std::process::id;
 
 static EPOCH: AtomicU32 = AtomicU32::new(0);
 
@@ -16,23 +18,13 @@ pub fn epoch() -> u32 {
     EPOCH.load(Relaxed)
 }
 
-/// Runs once, when the library is loaded.
-pub fn prepare() {
+pub(super) fn watch_forks() {
     extern "C" fn in_child() {
         EPOCH.fetch_add(1, Relaxed);
         crate::shard::unlock_all();
     }
     // SAFETY: the handler only stores to atomics, and the library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-
-    // A static link may share the hook with the program's own Rust code, whose panics still print.
-    let print = std::panic::take_hook();
-    let source_folder = file!().trim_end_matches("sys/process.rs");
-    std::panic::set_hook(Box::new(move |panic| {
-        if cfg!(test) || !panic.location().is_some_and(|at| at.file().starts_with(source_folder)) {
-            print(panic);
-        }
-    }));
 }
 
 /// A lazy static that a forked child makes anew, leaving the parent's copy untouched.
@@ -82,36 +74,5 @@ impl<T> Entrusted<T> {
             }
             Ok(())
         });
-    }
-}
-
-pub fn at_exit(handler: extern "C" fn()) {
-    // SAFETY: the library is never unloaded, so the handler stays callable.
-    unsafe { libc::atexit(handler) };
-}
-
-/// An environment variable, trimmed and in lower case. Empty counts as unset.
-pub fn setting(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?.to_string_lossy().trim().to_lowercase();
-    (!value.is_empty()).then_some(value)
-}
-
-/// An environment variable that turns something on or off.
-pub fn switch(name: &str) -> Option<bool> {
-    setting(name).map(|value| !matches!(value.as_str(), "0" | "off" | "no" | "false"))
-}
-
-/// Runs `handler` at exit ahead of every `atexit` handler, even those registered later, since the C
-/// library destroys the exiting thread's locals first. Only the main thread can arrange it, once.
-pub fn before_exit_handlers(handler: extern "C" fn()) {
-    struct OnDrop(std::cell::Cell<Option<extern "C" fn()>>);
-    impl Drop for OnDrop {
-        fn drop(&mut self) {
-            self.0.get().into_iter().for_each(|handler| handler());
-        }
-    }
-    thread_local!(static FIRST: OnDrop = const { OnDrop(std::cell::Cell::new(None)) });
-    if super::thread::is_main() {
-        let _ = FIRST.try_with(|first| first.0.set(Some(handler)));
     }
 }

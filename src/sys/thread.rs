@@ -1,7 +1,7 @@
 //! The library's own threads, and cancellation of the program's.
 
 use super::signals::with_signals_blocked;
-use crate::error::Result;
+use crate::error::{Result, with_panics_silenced};
 use crate::sync::assert_may_block;
 use std::ffi::{c_int, c_void};
 use std::io::{Error as IoError, Result as IoResult};
@@ -56,22 +56,48 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
     let builder = std::thread::Builder::new().name(name.into()).stack_size(8 << 20);
     let start = || {
         unpin();
-        work();
+        with_panics_silenced(work);
     };
     with_signals_blocked(|| builder.spawn(start))
         .map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))
 }
 
-/// Runs `here` on this thread and `there` on a new one, and waits for both. Without a new thread,
-/// `here` still runs.
+/// Lets one thread sleep until another wakes it. A wake-up that comes first is not lost.
+#[derive(Default)]
+#[cfg_attr(all(test, shuttle), expect(dead_code, reason = "models have their own"))]
+pub struct Parker(std::sync::OnceLock<std::thread::Thread>);
+
+#[cfg(not(all(test, shuttle)))]
+impl Parker {
+    /// Makes this thread the one that sleeps here.
+    pub fn attach(&self) {
+        self.0.get_or_init(std::thread::current);
+    }
+
+    pub fn park(&self) {
+        std::thread::park();
+    }
+
+    /// False if no thread is attached.
+    pub fn unpark(&self) -> bool {
+        self.0.get().map(std::thread::Thread::unpark).is_some()
+    }
+}
+
+/// Runs `here` on this thread and `there` on a new one, if one can be started. When `here` is over,
+/// calls `stop` and waits for the new thread.
 ///
 /// A thread of the standard library starts by taking the dynamic loader's lock. Waiting for one would
 /// hang a call that comes from the constructor of a plugin.
-fn run_beside<R: Send>(here: impl FnOnce(), there: impl FnOnce() -> R + Send) -> IoResult<R> {
+pub(super) fn run_beside<H, T: Send>(
+    here: impl FnOnce() -> H,
+    there: impl FnOnce() -> T + Send,
+    stop: impl FnOnce(),
+) -> (H, IoResult<T>) {
     extern "C" fn start(task: *mut c_void) -> *mut c_void {
         unpin();
         // SAFETY: this is the task below, which outlives the thread.
-        unsafe { (*task.cast::<&mut dyn FnMut()>())() };
+        with_panics_silenced(unsafe { &mut *task.cast::<&mut dyn FnMut()>() });
         null_mut()
     }
     assert_may_block();
@@ -81,18 +107,19 @@ fn run_beside<R: Send>(here: impl FnOnce(), there: impl FnOnce() -> R + Send) ->
     // SAFETY: what the task uses is `Send`, and nothing unwinds before the thread is joined.
     let code = with_signals_blocked(|| unsafe { libc::pthread_create(&mut thread, null(), start, task) });
     let own_outcome = catch_unwind(AssertUnwindSafe(here));
+    stop();
     if code == 0 {
         // SAFETY: the thread was started, and is joined once.
         uncancellable(|| unsafe { libc::pthread_join(thread, null_mut()) });
     }
-    own_outcome.unwrap_or_else(|panic| resume_unwind(panic));
-    let outcome = outcome.ok_or(IoError::from_raw_os_error(code))?;
-    Ok(outcome.unwrap_or_else(|panic| resume_unwind(panic)))
+    let result = own_outcome.unwrap_or_else(|panic| resume_unwind(panic));
+    let other = outcome.map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic)));
+    (result, other.ok_or(IoError::from_raw_os_error(code)))
 }
 
 /// Runs `work` on a new thread, and waits for it.
 pub(super) fn run_on_another<R: Send>(work: impl FnOnce() -> R + Send) -> IoResult<R> {
-    run_beside(|| (), work)
+    run_beside(|| (), work, || ()).1
 }
 
 /// Runs `work` on this thread and on new ones, up to `count` in all, and waits for them.
@@ -101,5 +128,5 @@ pub(super) fn run_on_several(count: usize, work: &(dyn Fn() + Sync)) {
         return work();
     }
     // Threads that cannot be started leave their share to the others.
-    let _ = run_beside(|| run_on_several(count - count / 2, work), || run_on_several(count / 2, work));
+    let _ = run_beside(|| run_on_several(count - count / 2, work), || run_on_several(count / 2, work), || ());
 }

@@ -3,6 +3,7 @@
 use super::queue::NativeQueue;
 use crate::error::{Error, Result};
 use crate::framework::{Arg, Function, Grid, Limits, Queue, Signature, concrete};
+use crate::sys::foreign::call_program;
 use crate::workers;
 use smallvec::SmallVec;
 use std::ffi::c_void;
@@ -122,11 +123,13 @@ impl Launch {
                 free = free.wrapping_add(lines(size));
             }
         }
-        while let Some(tile) = claim() {
-            let (begin, end) = tiling.bounds(tile);
-            // SAFETY: whoever launched it vouches for the function, and the pointers outlive the call.
-            unsafe { (self.function)(begin.as_ptr(), end.as_ptr(), pointers.as_ptr()) };
-        }
+        call_program(|| {
+            while let Some(tile) = claim() {
+                let (begin, end) = tiling.bounds(tile);
+                // SAFETY: whoever launched it vouches for the function, and the pointers outlive the call.
+                unsafe { (self.function)(begin.as_ptr(), end.as_ptr(), pointers.as_ptr()) };
+            }
+        });
         Ok(())
     }
 

@@ -1,7 +1,8 @@
 //! The functions of `libOpenCL.so.1` that Coaster calls: OpenCL 1.2.
 
 use crate::error::{Error, Result, Status};
-use crate::sys::library::{Library, text};
+use crate::sys::foreign::call_driver;
+use crate::sys::library::{self, Library, text};
 use opencl_sys::cl_function_types::*;
 use opencl_sys::*;
 use std::ffi::c_void;
@@ -71,7 +72,7 @@ table! {
 }
 
 pub fn open_library() -> Result<Library> {
-    Library::open("libOpenCL.so.1".as_ref())
+    Library::open(library::OPENCL.as_ref())
 }
 
 #[inline]
@@ -127,8 +128,10 @@ pub fn take_turns() {
 #[inline]
 pub fn in_turn<R>(call: impl FnOnce() -> R) -> R {
     static TURN: parking_lot::ReentrantMutex<()> = parking_lot::ReentrantMutex::new(());
-    let _turn = NEEDS_TURNS.load(Relaxed).then(|| TURN.lock());
-    call()
+    call_driver(|| {
+        let _turn = NEEDS_TURNS.load(Relaxed).then(|| TURN.lock());
+        call()
+    })
 }
 
 /// Calls a function that returns its code.

@@ -1,0 +1,103 @@
+//! A larger stack for the length of one call.
+//!
+//! The call stays on its thread, which holds the current CUDA context and perhaps the loader's lock.
+
+use super::pages::{Pages, page_size};
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+const SPARE_STACK_BYTES: usize = 8 << 20;
+/// What a stack that is not its thread's own, such as a coroutine's, is taken to have left.
+pub(super) const ASSUMED_ROOM: usize = 64 << 10;
+
+thread_local! {
+    /// The lowest address and the size of the stack in use. No destructor, so it also works at exit.
+    static STACK: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
+    /// The `&mut dyn FnMut()` that a spare stack starts with.
+    static TASK: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Runs `work` with that much stack, or with what there is if memory has run out.
+#[inline]
+pub(super) fn with_room<R>(bytes: usize, work: impl FnOnce() -> R) -> R {
+    if room() >= bytes { work() } else { on_spare_stack(work) }
+}
+
+fn room() -> usize {
+    let (lowest, size) = STACK.get().unwrap_or_else(find_stack);
+    let room = (&raw const size as usize).wrapping_sub(lowest);
+    if room < size { room } else { ASSUMED_ROOM }
+}
+
+#[cold]
+fn find_stack() -> (usize, usize) {
+    let (mut lowest, mut size) = (std::ptr::null_mut(), 0);
+    // SAFETY: the attributes are read and destroyed only once they have been filled in.
+    unsafe {
+        let mut attributes = std::mem::zeroed();
+        if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) == 0 {
+            libc::pthread_attr_getstack(&attributes, &mut lowest, &mut size);
+            libc::pthread_attr_destroy(&mut attributes);
+        }
+    }
+    STACK.set(Some((lowest as usize, size)));
+    (lowest as usize, size)
+}
+
+#[cold]
+fn on_spare_stack<R>(work: impl FnOnce() -> R) -> R {
+    let (mut work, mut outcome) = (Some(work), None);
+    switch_to_spare_stack(&mut || outcome = work.take().map(AssertUnwindSafe).map(catch_unwind));
+    match (work, outcome) {
+        (_, Some(outcome)) => outcome.unwrap_or_else(|panic| resume_unwind(panic)),
+        (work, None) => work.expect("work without an outcome has not run")(),
+    }
+}
+
+/// Leaves the task undone if there is no memory for the stack. The task must not unwind.
+fn switch_to_spare_stack(mut task: &mut dyn FnMut()) {
+    extern "C" fn start() {
+        // SAFETY: this is the task below, whose owner is suspended until it returns.
+        unsafe { (*(TASK.get() as *mut &mut dyn FnMut()))() };
+    }
+    let Ok(stack) = Pages::map_stack(SPARE_STACK_BYTES) else { return };
+    let (lowest, size) = (stack.address() + page_size(), SPARE_STACK_BYTES - page_size());
+    // They take up to 5 KiB each, so they lie on the heap.
+    let mut contexts = Vec::<libc::ucontext_t>::with_capacity(2);
+    let (caller, callee) = (contexts.as_mut_ptr(), contexts.as_mut_ptr().wrapping_add(1));
+    let callers_stack = STACK.replace(Some((lowest, size)));
+    TASK.set(&raw mut task as usize);
+    // SAFETY: the stack and the contexts outlive the task, which returns to `swapcontext` by the link.
+    unsafe {
+        caller.write_bytes(0, 2);
+        libc::getcontext(callee);
+        (*callee).uc_stack = libc::stack_t { ss_sp: lowest as _, ss_size: size, ss_flags: 0 };
+        (*callee).uc_link = caller;
+        libc::makecontext(callee, start, 0);
+        libc::swapcontext(caller, callee);
+    }
+    STACK.set(callers_stack);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::hint::black_box;
+
+    #[inline(never)]
+    fn use_a_mebibyte() -> usize {
+        black_box(&mut [1u8; 1 << 20]).iter().map(|byte| usize::from(*byte)).sum()
+    }
+
+    #[test]
+    fn a_small_stack_gets_room_and_passes_on_results_and_panics() {
+        let small = std::thread::Builder::new().stack_size(32 << 10).spawn(|| {
+            assert!(room() < 1 << 20);
+            assert_eq!(with_room(2 << 20, || with_room(2 << 20, use_a_mebibyte)), 1 << 20);
+            let panic = catch_unwind(|| with_room(2 << 20, || resume_unwind(Box::new(7)))).unwrap_err();
+            assert_eq!(panic.downcast_ref(), Some(&7));
+            assert!(room() < 1 << 20);
+        });
+        small.unwrap().join().unwrap();
+    }
+}
