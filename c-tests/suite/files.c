@@ -44,8 +44,8 @@ TEST(file_offsets_pass_4_gib) {
   CHECK_MEM(copy, 0, noise(100, 1), 100);
 }
 
-static int open_direct(temp_file file) {
-  int direct = open(file.path, O_RDWR | O_DIRECT | O_CLOEXEC);
+static int open_direct(temp_file file, int mode) {
+  int direct = open(file.path, mode | O_DIRECT | O_CLOEXEC);
   if (direct < 0) SKIP("this file system has no O_DIRECT");
   return own_fd(direct);
 }
@@ -53,7 +53,7 @@ static int open_direct(temp_file file) {
 TEST(file_opened_for_direct_io_works_at_any_alignment) {
   size_t size = scaled(3 * MIB, 64 * KIB);
   temp_file file = new_file_holding(noise(size, 1), size);
-  int direct = open_direct(file);
+  int direct = open_direct(file, O_RDWR);
   co_mem mem = new_mem(t->backend, size);
   OK(co_sync_in_file(mem, 0, direct, 0, size));
   CHECK_MEM(mem, 0, noise(size, 1), size);
@@ -65,7 +65,7 @@ TEST(file_opened_for_direct_io_works_at_any_alignment) {
 
 TEST(direct_io_keeps_the_callers_locks_and_flags) {
   temp_file file = new_file_holding(noise(64 * KIB, 1), 64 * KIB);
-  int direct = open_direct(file), flags = fcntl(direct, F_GETFL);
+  int direct = open_direct(file, O_RDWR), flags = fcntl(direct, F_GETFL);
   struct flock lock = {.l_type = F_WRLCK};
   CHECK_EQ(fcntl(direct, F_SETLK, &lock), 0);
   co_mem mem = new_mem(t->backend, 64 * KIB);
@@ -75,6 +75,72 @@ TEST(direct_io_keeps_the_callers_locks_and_flags) {
   /* Unlike F_GETLK, this sees the locks of its own process. */
   CHECK_EQ(fcntl(file.fd, F_OFD_GETLK, &lock), 0);
   CHECK_EQ(lock.l_type, F_WRLCK);
+}
+
+TEST(direct_io_is_exact_at_the_end_of_a_file) {
+  foreach (size_t, offset, 0, 1, 512, 8 * KIB)
+    foreach (size_t, size, 1, 512, 4097, 8 * KIB, scaled(2 * MIB, 64 * KIB), scaled(2 * MIB, 64 * KIB) + 5) {
+      note("%zu bytes at offset %zu", size, offset);
+      temp_file file = new_temp_file();
+      uint8_t *expected = new_bytes(offset + size, 0);
+      memcpy(expected + offset, noise(size + 1, 1) + 1, size);
+      /* The memory is not aligned either. */
+      co_mem mem = new_mem_holding(t->backend, noise(size + 1, 1), size + 1);
+      OK(co_sync_out_file(mem, 1, open_direct(file, O_WRONLY), offset, size));
+      check_file(file.fd, expected, offset + size);
+      co_mem copy = new_mem(t->backend, size + 2);
+      OK(co_sync_in_file(copy, 1, open_direct(file, O_RDONLY), offset, size));
+      CHECK_MEM(copy, 1, expected + offset, size);
+      CHECK_MEM_FILLED(copy, 0, 0, 1);
+      CHECK_MEM_FILLED(copy, size + 1, 0, 1);
+    }
+}
+
+enum { NEIGHBOURS = 4, RECORDS = 200, RECORD_BYTES = 333 };
+typedef struct shared_file {
+  co_mem records;
+  int direct, flags, plain;
+  atomic_int finished;
+} shared_file;
+
+/* The records of all neighbours take turns within each block. One of them does not use the library. */
+static void write_records(size_t neighbour, shared_file *file) {
+  const uint8_t *bytes = noise(RECORDS * RECORD_BYTES, 1);
+  for (size_t at = neighbour * RECORD_BYTES; at < RECORDS * RECORD_BYTES; at += NEIGHBOURS * RECORD_BYTES) {
+    if (neighbour == 0)
+      CHECK_EQ(pwrite(file->plain, bytes + at, RECORD_BYTES, at), RECORD_BYTES);
+    else
+      OK(co_sync_out_file(file->records, at, file->direct, at, RECORD_BYTES));
+    OK(co_sync_in_file(file->records, at, file->direct, at, RECORD_BYTES));
+  }
+}
+
+static void count_finished(void *file) { ((shared_file *)file)->finished++; }
+
+static void write_or_watch(size_t index, void *argument) {
+  shared_file *file = argument;
+  if (index < NEIGHBOURS) {
+    defer(count_finished, file);
+    write_records(index, file);
+    return;
+  }
+  while (file->finished < NEIGHBOURS) {
+    CHECK_EQ(fcntl(file->direct, F_GETFL), file->flags);
+    pause_for(10e-6);
+  }
+}
+
+TEST(direct_io_spares_its_neighbours_and_never_changes_the_descriptor) {
+  size_t size = RECORDS * RECORD_BYTES;
+  temp_file file = new_temp_file();
+  int direct = open_direct(file, O_RDWR);
+  shared_file shared = {new_mem_holding(t->backend, noise(size, 1), size), direct, fcntl(direct, F_GETFL),
+                        file.fd, 0};
+  size_t descriptors = descriptor_count();
+  run_threads(NEIGHBOURS + 1, write_or_watch, &shared);
+  check_file(file.fd, noise(size, 1), size);
+  CHECK_MEM(shared.records, 0, noise(size, 1), size);
+  CHECK_EQ(descriptor_count(), descriptors);
 }
 
 TEST(short_file_fails_and_exposes_no_earlier_bytes) {

@@ -2,6 +2,10 @@
 #include "json.h"
 #include "suite.h"
 
+#include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 static const char awkward_label[] = "\"quoted\", back\\slash\n\t\x01 {%s} caf\xc3\xa9 \xf0\x9f\x8e\xa2";
 
 static const json *report_of(const target *t) {
@@ -156,6 +160,116 @@ TEST(trace_and_leak_list_are_written_at_exit) {
     if (t->info.framework != CO_NATIVE || strcmp(category, "evict") != 0)
       CHECK(has_category(events, category));
   }
+}
+
+/* Gives `count` events, which their number of bytes tells from those of other processes. */
+static void trace_transfers(size_t bytes, size_t count) {
+  target t = find_target("native");
+  co_mem mem;
+  OK(co_alloc(t.backend, bytes, &mem));
+  for (size_t i = 0; i < count; i++) OK(co_sync_in(mem, 0, noise(bytes, 1), bytes));
+  OK(co_free(mem));
+  OK(co_backend_free(t.backend));
+}
+
+typedef struct transfers {
+  size_t count;
+  double first, last;
+} transfers;
+
+static transfers traced(const json *events, size_t bytes) {
+  transfers found = {0};
+  for (const json *event = events->first_child; event; event = event->next) {
+    const json *size = find_member(member(event, "args", JSON_OBJECT), "bytes");
+    if (!size || size->number != bytes) continue;
+    found.last = member(event, "ts", JSON_NUMBER)->number;
+    if (found.count++ == 0) found.first = found.last;
+  }
+  return found;
+}
+
+enum { SIBLINGS = 4, EVENTS = 1500, PARENTS_BYTES = 100 };
+
+/* Half of the children end without running exit handlers. */
+static void trace_in_children(size_t first_bytes) {
+  for (size_t i = 0; i < SIBLINGS; i++) {
+    if (fork() != 0) continue;
+    trace_transfers(first_bytes + i, EVENTS);
+    (i % 2 ? _exit : exit)(0);
+  }
+  for (int status; wait(&status) > 0;) CHECK_EQ(exit_status(status), 0);
+}
+
+CHILD(trace_between_two_sets_of_children) {
+  trace_in_children(1);
+  trace_transfers(PARENTS_BYTES, EVENTS);
+  trace_in_children(1 + SIBLINGS);
+  return 0;
+}
+
+TEST_ONCE(forked_children_share_one_trace_and_one_clock) {
+  temp_file trace = new_temp_file();
+  const char *environment[] = {new_text("COASTER_TRACE=%s", trace.path), NULL};
+  errors_of_successful(run_child("trace_between_two_sets_of_children", t, environment));
+  const json *events = parse_json(read_text(trace.path));
+  transfers parents = traced(events, PARENTS_BYTES);
+  CHECK_EQ(parents.count, EVENTS);
+  for (size_t i = 0; i < SIBLINGS; i++) {
+    transfers earlier = traced(events, 1 + i), later = traced(events, 1 + SIBLINGS + i);
+    CHECK(earlier.count == EVENTS && later.count == EVENTS);
+    CHECK(earlier.last < parents.first && parents.last < later.first);
+  }
+}
+
+CHILD(trace_one_transfer) {
+  trace_transfers(1, 1);
+  return 0;
+}
+
+static size_t events_after_a_run(temp_file trace, const char *job) {
+  const char *environment[] = {new_text("COASTER_TRACE=%s", trace.path), job, "SLURM_STEP_ID", NULL};
+  errors_of_successful(run_child("trace_one_transfer", NULL, environment));
+  return traced(parse_json(read_text(trace.path)), 1).count;
+}
+
+TEST_ONCE(trace_keeps_the_ranks_of_one_job_and_drops_earlier_runs) {
+  temp_file trace = new_temp_file();
+  CHECK_EQ(write(trace.fd, noise(5000, 1), 5000), 5000);
+  CHECK_EQ(events_after_a_run(trace, "PMIX_NAMESPACE"), 1);
+  CHECK_EQ(events_after_a_run(trace, "PMIX_NAMESPACE"), 1);
+  CHECK_EQ(events_after_a_run(trace, "PMIX_NAMESPACE=first"), 1);
+  CHECK_EQ(events_after_a_run(trace, "PMIX_NAMESPACE=first"), 2);
+  CHECK_EQ(events_after_a_run(trace, "PMIX_NAMESPACE=second"), 1);
+}
+
+static void start_another_program(void *unused) {
+  (void)unused;
+  errors_of_successful(run_child("trace_one_transfer", NULL, NULL));
+}
+
+CHILD(trace_around_another_program) {
+  trace_transfers(PARENTS_BYTES, EVENTS);
+  return run_guarded(start_another_program, NULL) != PASSED;
+}
+
+TEST_ONCE(program_that_starts_later_joins_a_trace_in_use) {
+  temp_file trace = new_temp_file();
+  const char *environment[] = {new_text("COASTER_TRACE=%s", trace.path), "PMIX_NAMESPACE", NULL};
+  errors_of_successful(run_child("trace_around_another_program", t, environment));
+  const json *events = parse_json(read_text(trace.path));
+  CHECK(traced(events, PARENTS_BYTES).count == EVENTS && traced(events, 1).count == 1);
+  CHECK(traced(events, PARENTS_BYTES).last < traced(events, 1).first);
+}
+
+TEST_ONCE(trace_can_go_to_a_pipe) {
+  int ends[2];
+  CHECK_EQ(pipe2(ends, O_NONBLOCK), 0);
+  own_fd(ends[0]);
+  const char *environment[] = {new_text("COASTER_TRACE=/dev/fd/%d", own_fd(ends[1])), NULL};
+  errors_of_successful(run_child("trace_one_transfer", t, environment));
+  char *text = new_bytes(4 * KIB, 0);
+  CHECK(read(ends[0], text, 4 * KIB - 1) > 0);
+  CHECK_EQ(traced(parse_json(text), 1).count, 1);
 }
 
 TEST_ONCE(leak_list_is_silent_when_off_or_empty) {
