@@ -4,13 +4,6 @@
 
 enum { SIZE = 32 * 1024 };
 
-static const target *new_inside(const target *t, void *context) {
-  target *inside = new_copy(t, sizeof *t);
-  OK(co_backend_from_raw(t->info.framework, context, &inside->backend));
-  own_backend(inside->backend);
-  return inside;
-}
-
 TEST_ON(ON_CUDA, backend_uses_the_primary_context) {
   int device;
   void *primary;
@@ -23,7 +16,7 @@ TEST_ON(ON_CUDA, backend_uses_the_primary_context) {
 
 TEST_ON(ON_DRIVERS, adopted_context_runs_everything_and_stays_the_callers) {
   void *context = new_foreign_context(t);
-  const target *inside = new_inside(t, context);
+  const target *inside = adopt_context(t, context);
   CHECK(raw_context(inside) == context);
   size_t size = scaled(3 * MIB, SIZE);
   co_mem mem = new_mem_holding(inside->backend, noise(size, 1), size), outside = new_mem(t->backend, size);
@@ -49,7 +42,7 @@ typedef struct late_write {
 /* The context is destroyed on return. */
 static void write_after_the_backend_is_freed(void *argument) {
   const late_write *self = argument;
-  const target *inside = new_inside(self->t, new_foreign_context(self->t));
+  const target *inside = adopt_context(self->t, new_foreign_context(self->t));
   co_kernel ramp = new_kernels(inside).ramp;
   co_mem loan = self->user == A_LOAN ? new_loan(self->tensor, inside->backend, CO_READ_WRITE) : (co_mem){0};
   DLManagedTensorVersioned *exported = NULL;
@@ -87,7 +80,7 @@ TEST_ON(ON_CUDA, dlpack_deleter_may_destroy_the_adopted_context) {
   CHECK_EQ(CU(cuCtxCreate_v2)(&context, 0, device), 0);
   CHECK_EQ(CU(cuMemAlloc_v2)(&buffer, SIZE), 0);
   CHECK_EQ(CU(cuCtxPopCurrent_v2)(&context), 0);
-  const target *inside = new_inside(t, context);
+  const target *inside = adopt_context(t, context);
   DLManagedTensorVersioned managed = {
       .version = {1, 0},
       .manager_ctx = context,

@@ -1,56 +1,10 @@
 /* DLPack import and export. */
-#include "dlpack_abi.h"
+#include "partner.h"
 #include "suite.h"
 
 #include <sys/mman.h>
 
 enum { SIZE = 16 * 1024 };
-
-/* A tensor of some other library. */
-typedef struct producer {
-  DLManagedTensorVersioned managed;
-  int64_t shape[CO_MAX_RANK + 1], strides[CO_MAX_RANK + 1];
-  atomic_int deletions;
-} producer;
-
-static void count_deletion(DLManagedTensorVersioned *self) { ((producer *)self)->deletions++; }
-
-/* A vector of bytes on the host, with null strides. */
-static producer *new_producer(void *data, size_t size) {
-  producer *self = new_bytes(sizeof *self, 0);
-  self->shape[0] = size;
-  self->managed = (DLManagedTensorVersioned){
-      .version = {1, 0},
-      .deleter = count_deletion,
-      .dl_tensor = {
-          .data = data, .device = {kDLCPU, 0}, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = self->shape}};
-  return self;
-}
-
-static int32_t dlpack_device_of(const target *t) {
-  return (int32_t[]){0, kDLCPU, kDLOpenCL, kDLCUDA}[t->info.framework];
-}
-
-static co_tensor import(DLManagedTensorVersioned *managed, const target *t, co_stream stream) {
-  co_tensor tensor;
-  OK(co_tensor_from_dlpack(managed, t->backend, stream, &tensor));
-  return own_tensor(tensor);
-}
-
-static void delete_if_held(void *slot) {
-  DLManagedTensorVersioned **held = slot;
-  if (*held) (*held)->deleter(*held);
-  *held = NULL;
-}
-
-/* The slot's export is deleted when the test ends, or earlier by delete_if_held. */
-static DLManagedTensorVersioned **export(co_tensor tensor, const target *t, co_access access,
-                                         co_stream stream) {
-  DLManagedTensorVersioned **slot = new_bytes(sizeof *slot, 0);
-  OK(co_tensor_to_dlpack(tensor, t->backend, access, stream, slot));
-  defer(delete_if_held, slot);
-  return slot;
-}
 
 static void check_export(const target *t, const DLTensor *view, co_stream stream, const void *expected,
                          size_t size) {
@@ -58,7 +12,6 @@ static void check_export(const target *t, const DLTensor *view, co_stream stream
   if (t->info.framework != CO_OPENCL) CHECK_EQ(view->byte_offset, 0);
   if (t->info.framework == CO_CUDA) CHECK_EQ(view->device.device_id, t->info.ordinal);
   uint8_t *seen = t->info.framework == CO_NATIVE ? view->data : new_bytes(size, 0);
-  if (t->info.framework == CO_NATIVE && stream.id) OK(co_stream_synchronize(stream));
   if (t->info.framework != CO_NATIVE)
     foreign_read(t, stream.id ? raw_stream(stream) : new_foreign_stream(t), view->data, view->byte_offset,
                  seen, size);
@@ -75,11 +28,11 @@ TEST_ONCE(dlpack_types_map_both_ways) {
   for (size_t i = 0; i < COUNT(types); i++) {
     producer *source = new_producer(new_bytes(64, 0), 4);
     source->managed.dl_tensor.dtype = types[i];
-    co_tensor tensor = import(&source->managed, t, CO_BLOCKING);
+    co_tensor tensor = new_import(&source->managed, t, CO_BLOCKING);
     co_tensor_info info;
     OK(co_tensor_get_info(tensor, &info));
     CHECK_EQ(info.dtype, CO_U8 + i);
-    const DLTensor *view = &(*export(tensor, t, CO_READ, CO_BLOCKING))->dl_tensor;
+    const DLTensor *view = &(*new_export(tensor, t, CO_READ, CO_BLOCKING))->dl_tensor;
     CHECK_BYTES(&view->dtype, &types[i], sizeof(DLDataType));
     CHECK(view->data == source->managed.dl_tensor.data);
   }
@@ -90,7 +43,7 @@ TEST(dlpack_export_describes_a_slice_and_outlives_it) {
   OK(co_tensor_new(CO_F32, (size_t[]){7, 3, 5}, 3, &whole));
   write_tensor(own_tensor(whole), t->backend, noise(420, 1));
   co_tensor rows = new_slice(whole, 1, 5);
-  const DLManagedTensorVersioned *managed = *export(rows, t, CO_READ, CO_BLOCKING);
+  const DLManagedTensorVersioned *managed = *new_export(rows, t, CO_READ, CO_BLOCKING);
   OK(co_tensor_free(rows));
   OK(co_tensor_free(whole));
   dirty_pool(t, 420, 0);
@@ -109,7 +62,7 @@ TEST(dlpack_export_is_a_loan_ordered_on_the_consumers_stream) {
   co_stream consumer = new_stream(t->backend);
   OK(co_fill(loan, 0, SIZE, "p", 1, new_delayed_stream(t)));
   OK(co_free(loan));
-  DLManagedTensorVersioned **slot = export(tensor, t, CO_READ_WRITE, consumer);
+  DLManagedTensorVersioned **slot = new_export(tensor, t, CO_READ_WRITE, consumer);
   const DLTensor *view = &(*slot)->dl_tensor;
   CHECK_EQ((*slot)->flags, 0);
   check_export(t, view, consumer, new_bytes(SIZE, 'p'), SIZE);
@@ -125,8 +78,8 @@ TEST(dlpack_export_is_a_loan_ordered_on_the_consumers_stream) {
 
 TEST(dlpack_export_imports_again_without_a_copy) {
   co_tensor tensor = new_tensor_holding(t->backend, noise(SIZE, 1), SIZE);
-  DLManagedTensorVersioned **slot = export(new_slice(tensor, 3, 103), t, CO_READ_WRITE, CO_BLOCKING);
-  co_tensor again = import(*slot, t, CO_BLOCKING);
+  DLManagedTensorVersioned **slot = new_export(new_slice(tensor, 3, 103), t, CO_READ_WRITE, CO_BLOCKING);
+  co_tensor again = new_import(*slot, t, CO_BLOCKING);
   *slot = NULL;
   CHECK_TENSOR(again, t->backend, noise(SIZE, 1) + 3);
   CHECK_EQ(settled_stats(t).bytes_in, SIZE);
@@ -142,8 +95,8 @@ TEST(kernel_on_a_dlpack_import_starts_at_its_byte_offset) {
     uint8_t *expected = new_copy(noise(SIZE, 1), SIZE);
     co_tensor tensor = new_tensor_holding(t->backend, expected, SIZE);
     DLManagedTensorVersioned **slot =
-        export(new_slice(tensor, offset, offset + SIZE / 4), t, CO_READ_WRITE, CO_BLOCKING);
-    co_tensor again = import(*slot, t, CO_BLOCKING);
+        new_export(new_slice(tensor, offset, offset + SIZE / 4), t, CO_READ_WRITE, CO_BLOCKING);
+    co_tensor again = new_import(*slot, t, CO_BLOCKING);
     *slot = NULL;
     OK(LAUNCH(ramp, ITEMS(SIZE / 4), CO_BLOCKING, TENSOR(again, CO_READ_WRITE), VALUE(uint32_t, 9)));
     apply_ramp(expected + offset, 9, SIZE / 4);
@@ -163,7 +116,7 @@ TEST_ON(ON_DRIVERS, dlpack_import_of_device_memory_follows_the_producers_stream)
   FAILS(CO_ERR_WRONG_BACKEND, co_tensor_from_dlpack(&source->managed, host->backend, CO_BLOCKING, &refused));
   co_stream stream = new_delayed_stream(t);
   foreign_queue_fill(t, raw_stream(stream), buffer, 'p', SIZE);
-  co_tensor tensor = import(&source->managed, t, stream);
+  co_tensor tensor = new_import(&source->managed, t, stream);
   CHECK_TENSOR(tensor, host->backend, new_bytes(SIZE, 'p'));
   CHECK_EQ(settled_stats(t).bytes_in, 0);
   write_tensor(tensor, host->backend, noise(SIZE, 1));
@@ -175,21 +128,14 @@ TEST_ON(ON_DRIVERS, dlpack_import_of_device_memory_follows_the_producers_stream)
   CHECK_BYTES(seen + 12, noise(SIZE, 1), SIZE - 12);
 }
 
-static void free_cuda_host(void *argument) {
-  void **context_and_memory = argument;
-  CUDA_OK(context_and_memory[0], CU(cuMemFreeHost)(context_and_memory[1]));
-}
-
 TEST_ON(ON_CUDA, dlpack_import_of_pinned_memory_stays_in_place) {
-  void *pinned;
-  CUDA_OK(t, CU(cuMemHostAlloc)(&pinned, SIZE, 0));
-  defer(free_cuda_host, new_copy((const void *[]){t, pinned}, 2 * sizeof(void *)));
+  void *pinned = new_foreign_pinned(t, SIZE);
   memcpy(pinned, noise(SIZE, 1), SIZE);
   foreach (const target *, owner, t, new_host()) {
     producer *source = new_producer(pinned, SIZE);
     source->managed.dl_tensor.device.device_type = kDLCUDAHost;
-    co_tensor tensor = import(&source->managed, owner, CO_BLOCKING);
-    const DLTensor *view = &(*export(tensor, owner, CO_READ, CO_BLOCKING))->dl_tensor;
+    co_tensor tensor = new_import(&source->managed, owner, CO_BLOCKING);
+    const DLTensor *view = &(*new_export(tensor, owner, CO_READ, CO_BLOCKING))->dl_tensor;
     CHECK(view->data == pinned);
     CHECK_EQ(view->device.device_type, owner == t ? kDLCUDAHost : kDLCPU);
     CHECK_TENSOR(tensor, t->backend, noise(SIZE, 1));
@@ -215,11 +161,11 @@ TEST(dlpack_import_accepts_every_dense_layout) {
     view->shape = layouts[i].rank ? (int64_t *)layouts[i].shape : NULL;
     view->strides = layouts[i].strides[0] ? (int64_t *)layouts[i].strides : NULL;
     view->byte_offset = layouts[i].byte_offset;
-    co_tensor tensor = import(&source->managed, t, CO_BLOCKING);
+    co_tensor tensor = new_import(&source->managed, t, CO_BLOCKING);
     co_mem loan = new_loan(tensor, t->backend, CO_READ);
     CHECK_EQ(info_of(loan).size, layouts[i].size);
     CHECK_MEM(loan, 0, bytes + layouts[i].byte_offset, layouts[i].size);
-    CHECK_EQ((*export(tensor, t, CO_READ, CO_BLOCKING))->dl_tensor.ndim, layouts[i].rank);
+    CHECK_EQ((*new_export(tensor, t, CO_READ, CO_BLOCKING))->dl_tensor.ndim, layouts[i].rank);
   }
 }
 
@@ -273,7 +219,7 @@ TEST(dlpack_deleter_runs_once_with_the_latest_bytes_home) {
   producer *source = new_producer(new_bytes(SIZE, 0), SIZE);
   source->managed.manager_ctx = (void *)t;
   source->managed.deleter = check_bytes_then_call_library;
-  co_tensor tensor = import(&source->managed, t, CO_BLOCKING), slice = new_slice(tensor, 0, SIZE);
+  co_tensor tensor = new_import(&source->managed, t, CO_BLOCKING), slice = new_slice(tensor, 0, SIZE);
   OK(co_tensor_free(tensor));
   co_mem loan = new_loan(slice, t->backend, CO_READ_WRITE);
   OK(co_tensor_free(slice));
@@ -287,7 +233,7 @@ TEST(dlpack_deleter_may_be_null) {
   uint8_t *bytes = new_bytes(SIZE, 0);
   producer *source = new_producer(bytes, SIZE);
   source->managed.deleter = NULL;
-  co_tensor tensor = import(&source->managed, t, CO_BLOCKING);
+  co_tensor tensor = new_import(&source->managed, t, CO_BLOCKING);
   write_tensor(tensor, t->backend, noise(SIZE, 1));
   OK(co_tensor_free(tensor));
   CHECK_BYTES(bytes, noise(SIZE, 1), SIZE);
@@ -302,7 +248,7 @@ TEST(dlpack_read_only_import_is_never_written) {
   CHECK_EQ(mprotect(memcpy(pages, noise(SIZE, 1), SIZE), SIZE, PROT_READ), 0);
   producer *source = new_producer(pages, SIZE);
   source->managed.flags = DLPACK_FLAG_BITMASK_READ_ONLY;
-  co_tensor tensor = import(&source->managed, t, CO_BLOCKING);
+  co_tensor tensor = new_import(&source->managed, t, CO_BLOCKING);
   co_mem refused;
   DLManagedTensorVersioned *managed;
   foreach (co_access, access, CO_READ_WRITE, CO_DISCARD) {
@@ -310,8 +256,8 @@ TEST(dlpack_read_only_import_is_never_written) {
     FAILS(CO_ERR_READ_ONLY, co_tensor_to_dlpack(tensor, t->backend, access, CO_BLOCKING, &managed));
   }
   CHECK_TENSOR(tensor, t->backend, noise(SIZE, 1));
-  OK(co_tensor_evict(tensor, t->backend));
-  managed = *export(tensor, t, CO_READ, CO_BLOCKING);
+  FAILS(t->info.framework == CO_NATIVE ? CO_ERR_UNSUPPORTED : CO_OK, co_tensor_evict(tensor, t->backend));
+  managed = *new_export(tensor, t, CO_READ, CO_BLOCKING);
   CHECK(managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY);
   check_export(t, &managed->dl_tensor, CO_BLOCKING, noise(SIZE, 1), SIZE);
 }

@@ -3,12 +3,6 @@
 
 enum { SIZE = 32 * 1024 };
 
-static co_stream adopt_stream(const target *t, void *raw) {
-  co_stream stream;
-  OK(co_stream_from_raw(t->backend, raw, &stream));
-  return own_stream(stream);
-}
-
 static co_mem adopt(const target *t, co_raw raw, co_stream stream) {
   co_mem mem;
   OK(co_mem_from_raw(t->backend, &raw, stream, &mem));
@@ -146,17 +140,10 @@ TEST_ON(ON_DRIVERS, adopted_stream_runs_library_work_and_stays_the_callers) {
   CHECK_FILLED(seen, 's', SIZE);
 }
 
-TEST_ON(ON_CUDA, per_thread_and_capturing_streams_are_refused) {
-  enum { CU_STREAM_PER_THREAD = 2, CU_STREAM_CAPTURE_MODE_RELAXED = 2 };
+TEST_ON(ON_CUDA, per_thread_stream_is_refused) {
+  enum { CU_STREAM_PER_THREAD = 2 };
   co_stream stream;
   FAILS(CO_ERR_UNSUPPORTED, co_stream_from_raw(t->backend, (void *)CU_STREAM_PER_THREAD, &stream));
-  void *capturing = new_foreign_stream(t), *graph;
-  CUDA_OK(t, CU(cuStreamBeginCapture_v2)(capturing, CU_STREAM_CAPTURE_MODE_RELAXED));
-  co_status status = co_stream_from_raw(t->backend, capturing, &stream);
-  CUDA_OK(t, CU(cuStreamEndCapture)(capturing, &graph));
-  CUDA_OK(t, CU(cuGraphDestroy)(graph));
-  FAILS(CO_ERR_UNSUPPORTED, status);
-  SAYS("captur");
 }
 
 TEST_ON(ON_OPENCL, out_of_order_queue_is_refused) {

@@ -1,5 +1,5 @@
 add_library(test_support STATIC
-  check.c data.c foreign.c kernel_sources.c kernels.c owned.c process.c stall.c targets.c)
+  check.c data.c foreign.c graph.c kernel_sources.c kernels.c owned.c partner.c process.c stall.c targets.c)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC coaster::coaster fake_controls Threads::Threads ${CMAKE_DL_LIBS})

@@ -5,7 +5,7 @@
 
 #include <dlfcn.h>
 
-enum { CU_STREAM_NON_BLOCKING = 1 };
+enum { CU_STREAM_NON_BLOCKING = 1, CU_EVENT_DISABLE_TIMING = 2 };
 
 void *driver_function(co_framework framework, const char *name) {
   void *driver = dlopen(framework == CO_CUDA ? "libcuda.so.1" : "libOpenCL.so.1", RTLD_NOW);
@@ -111,11 +111,71 @@ void *new_foreign_buffer(const target *t, size_t size) {
   return own(t, buffer, destroy_buffer);
 }
 
+void *new_foreign_blocking_stream(const target *t) {
+  void *stream;
+  CUDA_OK(t, CU(cuStreamCreate)(&stream, 0));
+  return own(t, stream, destroy_stream);
+}
+
+static void destroy_pinned(void *argument) {
+  const foreign_object *self = argument;
+  CUDA_OK(self->t, CU(cuMemFreeHost)(self->raw));
+}
+
+void *new_foreign_pinned(const target *t, size_t size) {
+  void *pinned;
+  CUDA_OK(t, CU(cuMemHostAlloc)(&pinned, size, 0));
+  return own(t, pinned, destroy_pinned);
+}
+
+co_stream adopt_stream(const target *t, void *raw) {
+  co_stream stream;
+  OK(co_stream_from_raw(t->backend, raw, &stream));
+  return own_stream(stream);
+}
+
+const target *adopt_context(const target *t, void *context) {
+  target *inside = new_copy(t, sizeof *t);
+  OK(co_backend_from_raw(t->info.framework, context, &inside->backend));
+  own_backend(inside->backend);
+  return inside;
+}
+
 void foreign_queue_fill(const target *t, void *stream, void *buffer, uint8_t byte, size_t size) {
+  foreign_queue_fill_at(t, stream, buffer, 0, byte, size);
+}
+
+void foreign_queue_fill_at(const target *t, void *stream, void *buffer, size_t offset, uint8_t byte,
+                           size_t size) {
   if (is_cuda(t))
-    CUDA_OK(t, CU(cuMemsetD8Async)(buffer, byte, size, stream));
+    CUDA_OK(t, CU(cuMemsetD8Async)((char *)buffer + offset, byte, size, stream));
   else
-    CHECK_EQ(CL(clEnqueueFillBuffer)(stream, buffer, &byte, 1, 0, size, 0, NULL, NULL), CL_SUCCESS);
+    CHECK_EQ(CL(clEnqueueFillBuffer)(stream, buffer, &byte, 1, offset, size, 0, NULL, NULL), CL_SUCCESS);
+}
+
+void foreign_queue_copy(const target *t, void *stream, void *dst, void *src, size_t src_offset, size_t size) {
+  if (is_cuda(t))
+    CUDA_OK(t, CU(cuMemcpyDtoDAsync_v2)(dst, (char *)src + src_offset, size, stream));
+  else
+    CHECK_EQ(CL(clEnqueueCopyBuffer)(stream, src, dst, src_offset, 0, size, 0, NULL, NULL), CL_SUCCESS);
+}
+
+void foreign_join(const target *t, void *waiting, void *awaited) {
+  if (is_cuda(t)) {
+    void *event;
+    CUDA_OK(t, CU(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING));
+    CUDA_OK(t, CU(cuEventRecord)(event, awaited));
+    CUDA_OK(t, CU(cuStreamWaitEvent)(waiting, event, 0));
+    CUDA_OK(t, CU(cuEventDestroy_v2)(event));
+  } else if (is_oclgrind(t)) {
+    foreign_finish(t, awaited);
+  } else {
+    cl_event event;
+    CHECK_EQ(CL(clEnqueueMarkerWithWaitList)(awaited, 0, NULL, &event), CL_SUCCESS);
+    CHECK_EQ(CL(clFlush)(awaited), CL_SUCCESS);
+    CHECK_EQ(CL(clEnqueueBarrierWithWaitList)(waiting, 1, &event, NULL), CL_SUCCESS);
+    CHECK_EQ(CL(clReleaseEvent)(event), CL_SUCCESS);
+  }
 }
 
 void foreign_finish(const target *t, void *stream) {
@@ -130,5 +190,14 @@ void foreign_read(const target *t, void *stream, void *buffer, size_t offset, vo
     CUDA_OK(t, CU(cuMemcpyDtoHAsync_v2)(dst, (char *)buffer + offset, size, stream));
   else
     CHECK_EQ(CL(clEnqueueReadBuffer)(stream, buffer, CL_FALSE, offset, size, dst, 0, NULL, NULL), CL_SUCCESS);
+  foreign_finish(t, stream);
+}
+
+void foreign_write(const target *t, void *stream, void *buffer, size_t offset, const void *src, size_t size) {
+  if (is_cuda(t))
+    CUDA_OK(t, CU(cuMemcpyHtoDAsync_v2)((char *)buffer + offset, src, size, stream));
+  else
+    CHECK_EQ(CL(clEnqueueWriteBuffer)(stream, buffer, CL_FALSE, offset, size, src, 0, NULL, NULL),
+             CL_SUCCESS);
   foreign_finish(t, stream);
 }

@@ -10,7 +10,7 @@
 #include <stdatomic.h>
 #include <time.h>
 
-enum { DELAY_MILLISECONDS = 10, STALL_LIMIT_MILLISECONDS = 4000 };
+enum { DELAY_MILLISECONDS = 10, FOREIGN_DELAY_MILLISECONDS = 3, STALL_LIMIT_MILLISECONDS = 4000 };
 
 struct stall {
   sem_t end_requested, gate;
@@ -20,6 +20,8 @@ struct stall {
   cl_event opencl_gate;
   void *fake_stream;
   co_event passed;
+  const target *t;
+  void *cuda_passed;
 };
 
 static void wait_at_gate(void *argument) {
@@ -52,6 +54,14 @@ static void finish_stall(void *argument) {
   if (self->passed.id) OK(co_event_synchronize(self->passed));
   OK(co_event_free(self->passed));
   if (self->opencl_gate) CL(clReleaseEvent)(self->opencl_gate);
+  if (!self->cuda_passed) return;
+  CUDA_OK(self->t, CU(cuEventSynchronize)(self->cuda_passed));
+  CUDA_OK(self->t, CU(cuEventDestroy_v2)(self->cuda_passed));
+}
+
+static void close_opencl_gate(stall *self, void *queue) {
+  self->opencl_gate = CL(clCreateUserEvent)(raw_context(self->t), NULL);
+  CHECK_EQ(CL(clEnqueueBarrierWithWaitList)(queue, 1, &self->opencl_gate, NULL), CL_SUCCESS);
 }
 
 static void close_gate(stall *self, const target *t, co_stream stream) {
@@ -62,8 +72,7 @@ static void close_gate(stall *self, const target *t, co_stream stream) {
                  &(co_arg){.value = &self, .size = sizeof self}, 1, stream));
     OK(co_kernel_free(kernel));
   } else if (t->info.framework == CO_OPENCL) {
-    self->opencl_gate = CL(clCreateUserEvent)(raw_context(t), NULL);
-    CHECK_EQ(CL(clEnqueueBarrierWithWaitList)(raw_stream(stream), 1, &self->opencl_gate, NULL), CL_SUCCESS);
+    close_opencl_gate(self, raw_stream(stream));
   } else if (fake_cuda_find()) {
     self->fake_stream = raw_stream(stream);
     fake_cuda_find()->stall(self->fake_stream);
@@ -72,11 +81,22 @@ static void close_gate(stall *self, const target *t, co_stream stream) {
   }
 }
 
-static stall *stall_for(const target *t, co_stream stream, long milliseconds) {
+static stall *new_stall(const target *t, long milliseconds) {
   stall *self = new_bytes(sizeof *self, 0);
+  self->t = t;
   self->milliseconds = milliseconds;
   sem_init(&self->end_requested, 0, 0);
   sem_init(&self->gate, 0, 0);
+  return self;
+}
+
+static void start_timer(stall *self) {
+  CHECK_EQ(pthread_create(&self->timer, NULL, open_gate_in_time, self), 0);
+  defer(finish_stall, self);
+}
+
+static stall *stall_for(const target *t, co_stream stream, long milliseconds) {
+  stall *self = new_stall(t, milliseconds);
   /* On a driver the gate is on another stream, and this one waits for it by writing the same word. The word
    * has a backend of its own, to stay out of the test's statistics and limit. */
   bool direct = t->info.framework == CO_NATIVE;
@@ -84,8 +104,7 @@ static stall *stall_for(const target *t, co_stream stream, long milliseconds) {
   co_stream gated = direct ? stream : new_stream(private->backend);
   co_mem word = new_mem_holding(private->backend, "word", 4);
   close_gate(self, private, gated);
-  CHECK_EQ(pthread_create(&self->timer, NULL, open_gate_in_time, self), 0);
-  defer(finish_stall, self);
+  start_timer(self);
   OK(co_event_record(gated, &self->passed));
   if (!direct) {
     OK(co_fill(word, 0, 4, "1", 1, gated));
@@ -113,4 +132,26 @@ co_stream new_delayed_stream(const target *t) {
   co_stream stream = new_stream(t->backend);
   delay_stream(t, stream);
   return stream;
+}
+
+static stall *stall_foreign_for(const target *t, void *stream, long milliseconds) {
+  stall *self = new_stall(t, milliseconds);
+  if (t->info.framework == CO_OPENCL) {
+    close_opencl_gate(self, stream);
+  } else {
+    CUDA_OK(t, CU(cuEventCreate)(&self->cuda_passed, 0));
+    CUDA_OK(t, CU(cuLaunchHostFunc)(stream, wait_at_gate, self));
+    CUDA_OK(t, CU(cuEventRecord)(self->cuda_passed, stream));
+  }
+  start_timer(self);
+  return self;
+}
+
+stall *begin_foreign_stall(const target *t, void *stream) {
+  if (is_oclgrind(t)) SKIP("Oclgrind cannot hold a queue back");
+  return stall_foreign_for(t, stream, STALL_LIMIT_MILLISECONDS);
+}
+
+void delay_foreign_stream(const target *t, void *stream) {
+  if (!is_oclgrind(t)) stall_foreign_for(t, stream, FOREIGN_DELAY_MILLISECONDS);
 }

@@ -15,4 +15,8 @@ bool end_stall(stall *held);
 /* A stall that ends by itself shortly, for calls that may wait. Work that fails to wait runs first. */
 void delay_stream(const target *t, co_stream stream);
 co_stream new_delayed_stream(const target *t);
+
+/* The same for a CUstream or cl_command_queue, without the library's knowledge. */
+stall *begin_foreign_stall(const target *t, void *stream);
+void delay_foreign_stream(const target *t, void *stream);
 #endif
