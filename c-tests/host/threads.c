@@ -37,10 +37,25 @@ static void launch_kernels(const target *t, co_stream stream) {
   OK(co_launch(own_kernel(napping), ITEMS(4), NULL, 0, stream));
 }
 
+/* As own_target, whose lists would fill the smallest stack by themselves. */
+static const target *start_target(const char *name) {
+  target *t = new_bytes(sizeof *t, 0);
+  co_device *devices = new_bytes(MAX_TARGETS * sizeof *devices, 0);
+  size_t letters = strcspn(name, "0123456789"), index = atoi(name + letters), count = 0;
+  foreach (co_framework, framework, CO_NATIVE, CO_OPENCL, CO_CUDA)
+    if (strncmp(name, framework_name(framework), letters) == 0)
+      OK(co_devices(framework, devices, MAX_TARGETS, &count));
+  CHECK(index < count);
+  t->device = devices[index];
+  OK(co_device_get_info(t->device, &t->info));
+  t->backend = new_backend((co_backend_config){.devices = &t->device, .device_count = 1});
+  return t;
+}
+
 /* These are the process's first calls, so they also load the driver and start its compiler. */
 static void make_every_kind_of_call(void *argument) {
   const tour *plan = argument;
-  const target *t = own_target(plan->device);
+  const target *t = start_target(plan->device);
   co_mem mem = new_mem_holding(t->backend, plan->sent, plan->size);
   co_mem pinned = new_mem_with(t->backend, plan->size, CO_MEM_PINNED);
   OK(co_sync_out_file(mem, 0, plan->file, 3, plan->size));
