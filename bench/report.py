@@ -63,6 +63,8 @@ class Row(NamedTuple):
     @property
     def gap(self) -> float:
         """How many times better Coaster has to get for its hardest term; below 1 it has room."""
+        if self.verdict == "MISS: gave up":
+            return math.inf
         figure = number(self.coaster)
         needs = [self.needed(term) for term in self.target.split(", ")]
         return max(needs) / figure if self.is_rate else figure / min(needs)

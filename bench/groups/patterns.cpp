@@ -9,7 +9,8 @@
 namespace {
 
 constexpr size_t row_words = 64, row_size = 4 * row_words;
-constexpr double seconds_allowed = 6;
+// What the smaller run may take, and the larger at most.
+constexpr double short_allowance = 2, long_allowance = 25;
 // A quadratic pattern gets 0.1. The larger table also misses the caches, which may cost it half.
 const Target linear = times_peer(0.5);
 
@@ -18,9 +19,10 @@ struct OutOfTime {};
 // A tensor that starts on `home`. `here` is the device that is measured, and `there` another native backend.
 class Table {
 public:
-  Table(co_framework framework, size_t rows, size_t limit)
+  Table(co_framework framework, size_t rows, size_t limit, double allowance)
       : rows(rows), home(CO_NATIVE), here(open_backend(framework, limit)), there(CO_NATIVE),
-        whole(tensor_of(home, random_bytes(rows * row_size), rows * row_size)), expected_(rows * row_words) {
+        whole(tensor_of(home, random_bytes(rows * row_size), rows * row_size)), expected_(rows * row_words),
+        allowance_(allowance) {
     copy_bytes(expected_.data(), random_bytes(rows * row_size), rows * row_size);
     imported = expected_;
     expected_imported_ = expected_;
@@ -34,7 +36,7 @@ public:
   // Counts steps, and ends a pattern that has taken too long.
   void count_steps(size_t count) {
     steps_ += count;
-    if (seconds() > seconds_allowed) throw OutOfTime{};
+    if (seconds() > allowance_) throw OutOfTime{};
   }
   template <class Step> void for_each_row(Step step) {
     for (size_t row = 0; row < rows; row++) step(row), count_steps(1);
@@ -82,7 +84,7 @@ private:
 
   std::vector<uint32_t> expected_, expected_imported_;
   size_t steps_ = 0;
-  double start_;
+  double allowance_, start_;
 };
 
 template <class Held> void release_oldest_first(Table &table, std::deque<Held> &held) {
@@ -241,14 +243,14 @@ const Pattern patterns[] = {
 };
 
 struct Run {
-  double seconds_per_step;
+  double seconds, seconds_per_step;
   bool finished;
 };
 
 // The clock covers the release of what the pattern holds, and the work that it has queued.
-Run run_pattern(const Bench &bench, const Pattern &pattern, size_t rows) {
+Run run_pattern(const Bench &bench, const Pattern &pattern, size_t rows, double allowance) {
   restart_watchdog(bench.settings);
-  Table table(bench.framework, rows, pattern.is_cramped ? rows / 4 * row_size : 0);
+  Table table(bench.framework, rows, pattern.is_cramped ? rows / 4 * row_size : 0, allowance);
   bool finished = true;
   try {
     pattern.run(table);
@@ -259,7 +261,7 @@ Run run_pattern(const Bench &bench, const Pattern &pattern, size_t rows) {
   } catch (const OutOfTime &) {
     finished = false;
   }
-  const Run run{table.seconds() / table.steps(), finished};
+  const Run run{table.seconds(), table.seconds() / table.steps(), finished};
   restart_watchdog(bench.settings);
   table.expect_everything();
   return run;
@@ -267,8 +269,12 @@ Run run_pattern(const Bench &bench, const Pattern &pattern, size_t rows) {
 
 Result measure_pattern(const Bench &bench, const Pattern &pattern, size_t rows) {
   // This pays for the threads and buffers that the library starts on first use.
-  run_pattern(bench, pattern, std::max<size_t>(rows / 100, 16));
-  const Run few = run_pattern(bench, pattern, rows / 10), many = run_pattern(bench, pattern, rows);
+  run_pattern(bench, pattern, std::max<size_t>(rows / 100, 16), short_allowance);
+  const Run few = run_pattern(bench, pattern, rows / 10, short_allowance);
+  // At 25 times as long for ten times the rows, the target is missed in any case.
+  const double allowance =
+      few.finished ? std::clamp(25 * few.seconds, short_allowance, long_allowance) : short_allowance;
+  const Run many = run_pattern(bench, pattern, rows, allowance);
   Result result =
       as_cost({many.seconds_per_step, few.seconds_per_step}, count_text(rows / 10) + " rows", {linear});
   result.gave_up = !few.finished || !many.finished;

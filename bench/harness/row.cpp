@@ -80,8 +80,8 @@ void print_result(const std::string &group, const std::string &name, const Resul
   if (result.gave_up) verdict = "MISS: gave up";
   print_fields({group, name, figure_text(result.coaster, result.unit), result.peer_name,
                 figure_text(result.peer, result.unit), figure_text(result.limit, result.unit),
-                result.peer ? number_text(advantage(result, *result.peer)) : "-", terms.empty() ? "-" : terms,
-                verdict});
+                result.peer && !result.gave_up ? number_text(advantage(result, *result.peer)) : "-",
+                terms.empty() ? "-" : terms, verdict});
 }
 
 void print_unmeasured(const std::string &group, const std::string &name, std::string verdict) {

@@ -34,7 +34,7 @@ struct Result {
   std::string peer_name = "-";
   std::optional<double> peer = {}, limit = {};
   Targets targets = {};
-  // The work was cut short for taking too long, so the figures are of its first part.
+  // The work was cut short for taking too long, so the figures are of its first part, and have no ratio.
   bool gave_up = false;
 };
 
