@@ -30,7 +30,7 @@ static void take_a_turn(void *argument) {
   co_mem mem = new_mem_holding(backend, noise(size, index), size);
   if (index % 4 == 0) evict_watched(self, backend);
   char report[256];
-  for (int i = 0; i < 4; i++) OK(co_backend_report(backend, report, sizeof report, &(size_t){0}));
+  for (int i = 0; i < 16; i++) OK(co_backend_report(backend, report, sizeof report, &(size_t){0}));
   CHECK_TENSOR(self->tensors[index], backend, noise(plan->block_size, index));
   CHECK_MEM(mem, 0, noise(size, index), size);
 }

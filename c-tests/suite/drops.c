@@ -192,7 +192,7 @@ static void import_write_and_free(void *argument) {
 
 static void import_many(void *argument) {
   deletion_race *race = argument;
-  for (; race->round < scaled(2000, 40); race->round++) run_scoped(import_write_and_free, race);
+  for (; race->round < scaled(4000, 40); race->round++) run_scoped(import_write_and_free, race);
 }
 
 TEST(deleter_runs_within_the_last_free_whatever_another_thread_does) {

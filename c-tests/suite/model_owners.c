@@ -16,6 +16,7 @@ typedef struct array {
   site *home;
   span shared;
   co_access owners_access;
+  bool is_exclusive;
 } array;
 
 /* A read by the library, or else by an owner. */
@@ -103,7 +104,7 @@ static void owner_reads_or_writes(model *m, array *self) {
 
 static void owner_works(model *m, array *self) {
   partner *owner = self->owner;
-  if (!owner) return;
+  if (!owner || self->is_exclusive) return;
   void *usual = owner->stream;
   bool leaves_its_stream = !owner->is_on_host && pick(m->w, 3) == 0;
   if (leaves_its_stream) move_partner(owner, new_foreign_stream(owner->how.t));
@@ -111,10 +112,11 @@ static void owner_works(model *m, array *self) {
   if (leaves_its_stream && owner->how.handover != FREED_STREAM) move_partner(owner, usual);
 }
 
-/* Only CUDA lets a consumer's last work stay on a stream that the library has not heard of. */
+/* A consumer's last work may be on a stream that it never named: on OpenCL, only if the tensor goes too. */
 static void drop(model *m, array *self) {
   partner *owner = self->owner;
-  if (owner->how.t->info.framework == CO_CUDA && pick(m->w, 2)) {
+  bool may_linger = owner->how.t->info.framework == CO_CUDA || (!owner->is_on_host && !self->handle.id);
+  if (may_linger && pick(m->w, 2)) {
     move_partner(owner, new_foreign_stream(owner->how.t));
     owner_reads_or_writes(m, self);
   }
@@ -138,6 +140,7 @@ static void export_or_drop(model *m, array *self) {
 
 static void destroy(model *m, array *self) {
   OK(co_tensor_free(self->handle));
+  self->handle = (co_tensor){0};
   if (is_exported(self)) drop(m, self);
   if (!is_import(self)) return;
   CHECK_EQ(self->owner->source->deletions, 1);
@@ -150,6 +153,12 @@ static void replace(model *m, array *self) {
   if (pick(m->w, 2)) return;
   destroy(m, self);
   create(m, self);
+}
+
+static void advise(model *m, array *self) {
+  if (pick(m->w, 4)) return;
+  OK(co_tensor_advise(self->handle, CO_ADVICE_EXCLUSIVE));
+  self->is_exclusive = is_import(self);
 }
 
 typedef struct piece {
@@ -228,6 +237,7 @@ static void run_epoch(void *argument) {
                  {"borrow", borrow},
                  {"launch", launch},
                  {"evict", evict},
+                 {"advise", advise},
                  {"owner works", owner_works},
                  {"owner works", owner_works},
                  {"export or drop", export_or_drop},
