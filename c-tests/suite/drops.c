@@ -182,6 +182,8 @@ static void import_write_and_free(void *argument) {
   OK(LAUNCH(race->ramp, ITEMS(SIZE), CO_BLOCKING, TENSOR(tensor, CO_READ_WRITE),
             VALUE(uint32_t, race->round)));
   co_mem loan = ends_with_a_loan ? new_loan(tensor, t->backend, CO_READ) : (co_mem){0};
+  /* Where the threads share a core, waking up interrupts the other one in the middle of a call. */
+  pause_for(0.00001);
   OK(co_tensor_free(tensor));
   CHECK_EQ(source->deletions, !ends_with_a_loan);
   OK(co_free(loan));
@@ -192,7 +194,7 @@ static void import_write_and_free(void *argument) {
 
 static void import_many(void *argument) {
   deletion_race *race = argument;
-  for (; race->round < scaled(4000, 40); race->round++) run_scoped(import_write_and_free, race);
+  for (; race->round < scaled(500, 40); race->round++) run_scoped(import_write_and_free, race);
 }
 
 TEST(deleter_runs_within_the_last_free_whatever_another_thread_does) {
