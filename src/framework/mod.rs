@@ -153,7 +153,7 @@ pub trait Context: Any + Send + Sync {
 ///
 /// For each `unsafe` operation, the sizes are not 0, and the places are valid, belong to the host or
 /// to this queue's context, and stay so until the operation has run. Source and destination do not
-/// overlap, and only the native queue takes two host places.
+/// overlap, and only the native queue takes two host places. Under capture, `copy` also takes a peer's.
 pub trait Queue: Any + Send + Sync {
     /// The driver's own queue.
     fn raw(&self) -> Result<usize> {

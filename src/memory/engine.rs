@@ -85,12 +85,15 @@ impl Engine {
         if device.framework == Framework::Native {
             return Ok(Self::native().clone());
         }
+        // Dropped after the lock, since the last reference to an engine may be among them.
+        let mut open = Vec::new();
         let mut engines = ENGINES.get().others.lock();
+        open.extend(engines.iter().filter_map(Weak::upgrade));
         engines.retain(|engine| engine.strong_count() > 0);
         let is_it =
-            |engine: &Arc<Self>| std::ptr::eq(engine.device, device) && engine.context.raw() == context;
-        if let Some(engine) = engines.iter().filter_map(Weak::upgrade).find(is_it) {
-            return Ok(engine);
+            |engine: &&Arc<Self>| std::ptr::eq(engine.device, device) && engine.context.raw() == context;
+        if let Some(engine) = open.iter().find(is_it) {
+            return Ok(engine.clone());
         }
         // SAFETY: the caller's promise is the same.
         let engine = Self::new(device, unsafe { device.open(context) }?);

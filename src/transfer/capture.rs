@@ -43,7 +43,11 @@ pub fn record_copy(route: &Route, uses: &[Use], timeline: &Timeline) -> Result {
     }
     ordered(uses, Some(timeline), || {
         engine.submit(Some(timeline), |submission| match (dst.is_host(), src.is_host()) {
-            _ if has_peer => route.copy_between_peers(submission),
+            // CUDA cannot capture its peer copy, but a plain copy takes a peer's addresses too.
+            _ if has_peer => {
+                let mut rows = dst.span.rows().zip(src.span.rows());
+                rows.try_for_each(|(to, from)| within::copy(submission, to, from))
+            }
             (true, true) => within::copy_overlapping(
                 submission,
                 dst.span.mapped(submission)?,

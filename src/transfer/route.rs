@@ -4,7 +4,7 @@ use super::span::Span;
 use super::{Direction, across, bus, within};
 use crate::error::Result;
 use crate::framework::Space;
-use crate::memory::{Allocation, Engine, Submission};
+use crate::memory::{Allocation, Engine};
 use crate::stream::Timeline;
 use std::sync::Arc;
 
@@ -114,23 +114,12 @@ impl<'a> Route<'a> {
             Path::Peers => {
                 let is_on_source = on.is_some_and(|timeline| timeline.is_on(&self.src.engine.context));
                 let engine = if is_on_source { self.src.engine } else { self.dst.engine };
-                engine.submit(on, |submission| self.copy_between_peers(submission))
+                let [to, from] = [&self.dst, &self.src].map(|side| (&*side.engine.context, side.span.place));
+                // SAFETY: both are linear spans of this size.
+                engine.submit(on, |submission| unsafe { submission.queue.copy_between(to, from, dst.size()) })
             }
             Path::Across => across::copy(&self.dst, &self.src),
         }
-    }
-
-    /// One row at a time, on a queue of either device.
-    pub fn copy_between_peers(&self, submission: &Submission) -> Result {
-        let (dst_context, src_context) = (&*self.dst.engine.context, &*self.src.engine.context);
-        for (to, from) in self.dst.span.rows().zip(self.src.span.rows()) {
-            let size = to.size().min(from.size());
-            // SAFETY: both are spans of at least this size.
-            unsafe {
-                submission.queue.copy_between((dst_context, to.place), (src_context, from.place), size)
-            }?;
-        }
-        Ok(())
     }
 
     /// Through staging, so that a host source is free on return even if work stays on `on`.
