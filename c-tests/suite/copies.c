@@ -1,4 +1,5 @@
 /* co_copy and co_fill. */
+#include "graph.h"
 #include "suite.h"
 
 typedef struct route {
@@ -157,4 +158,49 @@ TEST(read_only_memory_refuses_every_write) {
   void *pointer;
   foreach (co_access, access, CO_READ_WRITE, CO_DISCARD)
     FAILS(CO_ERR_READ_ONLY, co_mem_as_native(adopted, access, &pointer));
+}
+
+TEST_PAIR(graph_records_a_copy_between_two_cuda_devices) {
+  enum { SIZE = 1000 };
+  if (t->info.framework != CO_CUDA || u->info.framework != CO_CUDA) SKIP("only CUDA has graphs");
+  const co_region regions[] = {{{SIZE - 3, 1, 1}, 3, {0}, 1, {0}}, {{10, 6, 2}, 5, {16, 200}, 0, {11, 0}}};
+  const target *from = graph_target(t, 0), *to = graph_target(u, 0);
+  foreach (const target *, capturing, from, to)
+    for (size_t i = 0; i < COUNT(regions); i++) {
+      note("region %zu, on the %s stream", i, capturing == from ? "source's" : "destination's");
+      uint8_t *expected = new_copy(noise(SIZE, 1), SIZE);
+      co_mem src = new_mem_holding(from->backend, noise(SIZE, 2), SIZE);
+      co_mem dst = new_mem_holding(to->backend, expected, SIZE);
+      void *raw = new_foreign_stream(capturing);
+      co_stream stream = adopt_stream(capturing, raw);
+      graph *recorded = begin_capture(capturing, raw);
+      OK(co_copy_strided(dst, src, &regions[i], stream));
+      end_capture(recorded);
+      replay(recorded, raw);
+      foreign_finish(capturing, raw);
+      apply_region(expected, noise(SIZE, 2), &regions[i]);
+      CHECK_MEM(dst, 0, expected, SIZE);
+    }
+}
+
+TEST_ON(ON_CUDA, graph_that_holds_all_staging_refuses_a_fill_and_stays_intact) {
+  const size_t size = 30 * MIB + 1, more_than_fit = 4;
+  const target *own = graph_target(t, 0);
+  const uint8_t *pattern = noise(size, 1);
+  co_mem mem = new_mem_holding(own->backend, noise(size, 2), size);
+  void *raw = new_foreign_stream(own);
+  co_stream stream = adopt_stream(own, raw);
+  graph *recorded = begin_capture(own, raw);
+  OK(co_fill(mem, 0, size, pattern, size, stream));
+  for (size_t fills = 2; fills < more_than_fit; fills++) {
+    co_status status = co_fill(mem, 0, size, pattern, size, stream);
+    CHECK(status == CO_OK || status == CO_ERR_UNSUPPORTED);
+  }
+  FAILS(CO_ERR_UNSUPPORTED, co_fill(mem, 0, size, pattern, size, stream));
+  SAYS("staging");
+  end_capture(recorded);
+  CHECK_MEM(mem, 0, noise(size, 2), size);
+  replay(recorded, raw);
+  foreign_finish(own, raw);
+  CHECK_MEM(mem, 0, pattern, size);
 }

@@ -90,8 +90,11 @@ impl Engine {
         let mut engines = ENGINES.get().others.lock();
         open.extend(engines.iter().filter_map(Weak::upgrade));
         engines.retain(|engine| engine.strong_count() > 0);
-        let is_it =
-            |engine: &&Arc<Self>| std::ptr::eq(engine.device, device) && engine.context.raw() == context;
+        let is_it = |engine: &&Arc<Self>| {
+            std::ptr::eq(engine.device, device)
+                && engine.context.raw() == context
+                && engine.context.is_alive()
+        };
         if let Some(engine) = open.iter().find(is_it) {
             return Ok(engine.clone());
         }
