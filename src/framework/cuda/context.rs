@@ -23,10 +23,12 @@ pub struct Handle {
     id: u64,
 }
 
-impl PartialEq for Handle {
-    fn eq(&self, other: &Self) -> bool {
-        (self.raw, self.id) == (other.raw, other.id)
-    }
+/// Names one context, from its start to its reset.
+#[derive(Clone, Copy, PartialEq)]
+pub struct ContextKey {
+    pub device_index: usize,
+    pub raw: usize,
+    pub id: u64,
 }
 
 impl Handle {
@@ -51,6 +53,10 @@ impl Handle {
             SUCCESS => id == self.id,
             code => code != CONTEXT_IS_DESTROYED && code != INVALID_CONTEXT,
         }
+    }
+
+    pub fn key(self) -> ContextKey {
+        ContextKey { device_index: self.device.index, raw: self.raw, id: self.id }
     }
 
     pub fn raw(self) -> CUcontext {
@@ -83,7 +89,7 @@ impl Handle {
 
     /// As `owner`, for a release that waits for the whole device. Dropping the result does not.
     pub fn owner_released_later(self, release: impl FnOnce(&Api) + Send + Sync + 'static) -> Owner {
-        on_drop(move || releaser().release_later(self, self.owner(release), 0))
+        on_drop(move || releaser().release_later(self.key(), self.owner(release), 0))
     }
 
     pub fn allocate(self, size: usize) -> Result<CUdeviceptr> {
@@ -141,7 +147,7 @@ impl Handle {
     }
 }
 
-fn on_drop(action: impl FnOnce() + Send + Sync + 'static) -> Owner {
+pub fn on_drop(action: impl FnOnce() + Send + Sync + 'static) -> Owner {
     struct OnDrop<F: FnOnce()>(Option<F>);
     impl<F: FnOnce()> Drop for OnDrop<F> {
         fn drop(&mut self) {
@@ -189,7 +195,7 @@ impl Drop for Shared {
 pub struct CudaContext {
     shared: Arc<Shared>,
     /// Contexts to which direct access has been asked for.
-    peers: Mutex<Vec<Handle>>,
+    peers: Mutex<Vec<ContextKey>>,
 }
 
 impl CudaContext {
@@ -201,7 +207,7 @@ impl CudaContext {
         };
         let shared =
             Shared { handle, spare_events: Mutex::default(), copy_kernels, barrier: Barrier::new(handle)? };
-        releaser().open(handle);
+        releaser().open(handle.key());
         Ok(Self { shared: Arc::new(shared), peers: Mutex::default() })
     }
 
@@ -231,8 +237,8 @@ impl CudaContext {
     /// Without direct access the driver copies through the host, so a failure here loses only speed.
     fn open_path_to(&self, peer: Handle) -> Result {
         let (own, mut peers, mut is_possible) = (self.handle(), self.peers.lock(), 0);
-        if !peers.contains(&peer) {
-            peers.push(peer);
+        if !peers.contains(&peer.key()) {
+            peers.push(peer.key());
             let _current = own.enter()?;
             // SAFETY: both devices and contexts are alive, and the driver writes one integer.
             unsafe {
@@ -251,7 +257,7 @@ impl CudaContext {
 
 impl Drop for CudaContext {
     fn drop(&mut self) {
-        releaser().close(self.handle());
+        releaser().close(self.handle().key());
     }
 }
 
@@ -269,7 +275,7 @@ impl Context for CudaContext {
     }
 
     fn allocate(&self, space: Space, size: usize) -> Result<Buffer> {
-        let is_same_device = |other: Handle| std::ptr::eq(other.device, self.device());
+        let is_same_device = |other: ContextKey| other.device_index == self.device().index;
         match self.allocate_once(space, size) {
             Err(error) if error.status() == Status::OutOfMemory => {
                 // The caller may hold locks that a graph's owners need, so those are left alone.
@@ -302,12 +308,12 @@ impl Context for CudaContext {
     }
 
     fn release_later(&self, owner: Owner, size: usize) {
-        releaser().release_later(self.handle(), owner, size);
+        releaser().release_later(self.handle().key(), owner, size);
     }
 
     fn finish_releases(&self) {
         for kind in [Kind::GraphOwner, Kind::DriverObject] {
-            releaser().finish(kind, |context| context == self.handle());
+            releaser().finish(kind, |context| context == self.handle().key());
         }
     }
 

@@ -1,7 +1,7 @@
 //! Keeping things alive for as long as a CUDA graph can run.
 
 use super::api::{CAPTURE_ACTIVE, cu};
-use super::context::Handle;
+use super::context::{ContextKey, Handle};
 use super::releaser::releaser;
 use crate::error::Result;
 use crate::framework::{Owner, unsupported};
@@ -14,7 +14,7 @@ const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
 const CU_GRAPH_USER_OBJECT_MOVE: c_uint = 1;
 
 /// Passes its owner to the releaser, so it can be dropped on any thread and under any sleeping lock.
-struct Kept(Handle, Option<Owner>);
+struct Kept(ContextKey, Option<Owner>);
 
 impl Drop for Kept {
     fn drop(&mut self) {
@@ -35,7 +35,7 @@ unsafe extern "C" fn destroy(kept: *mut c_void) {
 /// The stream is alive, and of that context.
 pub unsafe fn keep(handle: Handle, stream: CUstream, owner: Owner) -> Result {
     releaser().start_thread()?;
-    let (api, kept) = (handle.api, Kept(handle, Some(owner)));
+    let (api, kept) = (handle.api, Kept(handle.key(), Some(owner)));
     let Some(table) = &api.user_objects else { return unsupported("user objects before CUDA 11.3") };
     let _current = handle.enter()?;
     let (mut status, mut graph, mut object) = (0, null_mut(), null_mut());

@@ -4,7 +4,7 @@
 //! launches meanwhile. Such releases are put off, and then done together. What a graph has let go of
 //! comes from a thread of the driver's, which may not call the driver, and is dropped at once.
 
-use super::context::Handle;
+use super::context::ContextKey;
 use crate::error::{Result, catch_panic};
 use crate::framework::Owner;
 use crate::sys::process::{self, PerProcess};
@@ -32,7 +32,7 @@ pub enum Kind {
 struct Label {
     serial: u64,
     kind: Kind,
-    context: Handle,
+    context: ContextKey,
     size: usize,
 }
 
@@ -45,13 +45,13 @@ struct State {
     /// The size of the pending driver objects, and when they are dropped.
     pending_bytes: usize,
     due: Option<Instant>,
-    open_contexts: Vec<Handle>,
+    open_contexts: Vec<ContextKey>,
     has_thread: bool,
     is_exiting: bool,
 }
 
 impl State {
-    fn push(&mut self, kind: Kind, context: Handle, owner: Owner, size: usize) {
+    fn push(&mut self, kind: Kind, context: ContextKey, owner: Owner, size: usize) {
         self.pending[kind as usize]
             .push_back((Label { serial: self.next_serial, kind, context, size }, owner));
         self.next_serial += 1;
@@ -86,12 +86,12 @@ pub fn releaser() -> &'static Releaser {
 
 impl Releaser {
     /// Lets releases be put off until `close`.
-    pub fn open(&self, context: Handle) {
+    pub fn open(&self, context: ContextKey) {
         self.state.lock().open_contexts.push(context);
     }
 
     /// Completes the context's releases. Later ones are done at once, since it may then be destroyed.
-    pub fn close(&self, context: Handle) {
+    pub fn close(&self, context: ContextKey) {
         let mut state = self.state.lock();
         if let Some(index) = state.open_contexts.iter().position(|open| *open == context) {
             state.open_contexts.swap_remove(index);
@@ -111,7 +111,7 @@ impl Releaser {
         Ok(())
     }
 
-    pub fn release_later(&'static self, context: Handle, owner: Owner, size: usize) {
+    pub fn release_later(&'static self, context: ContextKey, owner: Owner, size: usize) {
         if DROPPING.get() == Some(Kind::DriverObject) || self.start_thread().is_err() {
             return drop(owner);
         }
@@ -129,14 +129,14 @@ impl Releaser {
     }
 
     /// Neither calls the driver nor waits for it. The thread has been started.
-    pub fn release_graph_owner(&self, context: Handle, owner: Owner) {
+    pub fn release_graph_owner(&self, context: ContextKey, owner: Owner) {
         self.state.lock().push(Kind::GraphOwner, context, owner, 0);
         self.has_work.notify_one();
     }
 
     /// Drops the chosen contexts' pending owners of that kind, and waits for those that other threads
     /// are dropping.
-    pub fn finish(&self, kind: Kind, is_chosen: impl Fn(Handle) -> bool) {
+    pub fn finish(&self, kind: Kind, is_chosen: impl Fn(ContextKey) -> bool) {
         let mut state = self.state.lock();
         let end = state.next_serial;
         let is_wanted = |label: &Label| label.kind == kind && label.serial < end && is_chosen(label.context);
@@ -187,3 +187,6 @@ extern "C" fn stop_at_exit() {
     state.is_exiting = true;
     releaser.has_dropped.wait_while_for(&mut state, |state| !state.being_dropped.is_empty(), EXIT_WAIT);
 }
+
+#[cfg(test)]
+mod tests;
