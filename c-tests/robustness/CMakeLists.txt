@@ -1,4 +1,5 @@
 add_executable(coaster_robustness
+  beside_captures.c capture_rules.c captures.c cuda_copy_kernels.c cuda_reset.c
   children.c cuda_context.c exit.c fake_driver.c fork.c resources.c scene.c scenes.c start_up.c sweep.c)
 target_link_libraries(coaster_robustness PRIVATE test_main)
 add_library(hide_drivers MODULE hide_drivers.c)

@@ -5,6 +5,9 @@
 #include "scene.h"
 
 #include <fake_cuda.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 static void check_context(stage *on) {
   void *current;
@@ -69,4 +72,21 @@ SCOPED_CHILD(suffer_a_device_fault) {
 TEST_ON(ON_CUDA, device_fault_fails_waits_but_not_frees) {
   faults_of(t);
   run_silent_child("suffer_a_device_fault", t, NULL);
+}
+
+/* Private pages would be copy-on-write, and the device might keep the ones that the parent gives up. */
+TEST_ON(ON_CUDA, pinned_memory_is_shared_with_a_forked_child) {
+  co_mem pinned = new_mem_with(t->backend, MIB, CO_MEM_PINNED), mem = new_mem(t->backend, MIB);
+  void *bytes;
+  int status;
+  OK(co_mem_as_native(pinned, CO_READ_WRITE, &bytes));
+  pid_t child = fork();
+  if (child == 0) {
+    memset(bytes, 7, MIB);
+    _exit(0);
+  }
+  CHECK_EQ(waitpid(child, &status, 0), child);
+  CHECK_EQ(status, 0);
+  OK(co_copy(mem, 0, pinned, 0, MIB, CO_BLOCKING));
+  CHECK_MEM_FILLED(mem, 0, 7, MIB);
 }
