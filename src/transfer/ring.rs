@@ -151,7 +151,8 @@ impl<'a> Ring<'a> {
 
     /// False if no granule is open.
     pub fn copy_one(&self) -> bool {
-        let claim = |next| (next < self.open.0.load(Acquire)).then_some(next + 1);
+        let open = self.open.0.load(Acquire);
+        let claim = |next| (next < open).then_some(next + 1);
         let Ok(granule) = self.claimed.0.fetch_update(Relaxed, Relaxed, claim) else { return false };
         let stores = self.stores(granule);
         let (bytes, staging) = (self.bytes(granule..granule + 1), self.staging(granule..granule + 1));
