@@ -19,12 +19,12 @@ const MOST_PENDING_BYTES: usize = 1 << 30;
 /// A device that is stuck must not keep the process alive.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
 
-/// Dropping an owner may finish those of a later kind, never of its own kind or an earlier one.
+/// While it drops an owner, a thread waits only for owners of a later kind.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Kind {
     /// Objects of the library that a graph kept. Dropping them may take any lock.
     GraphOwner,
-    /// Objects of the driver. Dropping them takes none of the library's locks.
+    /// Objects of the driver. Dropping them needs no lock that a caller of `Context::allocate` may hold.
     DriverObject,
 }
 
@@ -76,7 +76,7 @@ pub struct Releaser {
     has_dropped: Condvar,
 }
 
-// The kind of owner that this thread is in the middle of dropping.
+// The latest kind of owner that this thread is in the middle of dropping.
 thread_local!(static DROPPING: Cell<Option<Kind>> = const { Cell::new(None) });
 
 pub fn releaser() -> &'static Releaser {
@@ -152,7 +152,10 @@ impl Releaser {
 
     fn drop_unlocked(&self, state: &mut MutexGuard<State>, (label, owner): (Label, Owner)) {
         state.being_dropped.push(label);
-        let outer = DROPPING.replace(Some(label.kind));
+        let outer = DROPPING.get();
+        if outer < Some(label.kind) {
+            DROPPING.set(Some(label.kind));
+        }
         let _ = MutexGuard::unlocked(state, || {
             catch_panic(|| {
                 drop(owner);

@@ -80,3 +80,13 @@ fn a_graph_owner_may_hold_the_last_reference_to_its_context() {
     has_ended.recv().unwrap();
     assert!(buffer.try_recv().is_ok());
 }
+
+#[test]
+fn nested_finishes_do_not_wait_for_their_own_thread() {
+    let (releaser, (last, has_ended)) = (new_releaser(false), watched());
+    let finisher = |kind| on_drop(move || releaser.finish(kind, |_| true));
+    releaser.release_graph_owner(FIRST, finisher(Kind::DriverObject));
+    releaser.release_later(FIRST, Box::new((finisher(Kind::GraphOwner), last)), 1);
+    releaser.close(FIRST);
+    assert!(has_ended.try_recv().is_ok());
+}
