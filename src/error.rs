@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The numbers are those of `co_status`, as `ffi::status` asserts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,15 +86,18 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
+/// The shared library has a panic hook of its own, and spares its calls the thread-local below.
+static SHARES_HOOK: AtomicBool = AtomicBool::new(false);
 // Whether this thread is running the library's code. No destructor, so it also works at exit.
 thread_local!(static IS_IN_LIBRARY: Cell<bool> = const { Cell::new(false) });
 
 /// A Rust program that links the library statically shares its panic hook. A panic's file does not tell
 /// whose it is, since both have a `src` folder, so the thread keeps track.
-pub fn silence_own_panics() {
+pub fn silence_own_panics(is_linked_statically: bool) {
+    SHARES_HOOK.store(is_linked_statically, Relaxed);
     let print = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        if cfg!(test) || !IS_IN_LIBRARY.get() {
+        if cfg!(test) || (is_linked_statically && !IS_IN_LIBRARY.get()) {
             print(panic);
         }
     }));
@@ -114,10 +118,19 @@ pub fn with_panics_printed<R>(work: impl FnOnce() -> R) -> R {
 /// If `work` unwinds, the `catch_panic` around it puts the flag back.
 #[inline(always)]
 fn running_as<R>(is_library: bool, work: impl FnOnce() -> R) -> R {
-    let outer = IS_IN_LIBRARY.replace(is_library);
+    let outer = if SHARES_HOOK.load(Relaxed) { Some(mark_thread(is_library)) } else { None };
     let result = work();
-    IS_IN_LIBRARY.set(outer);
+    if let Some(outer) = outer {
+        mark_thread(outer);
+    }
     result
+}
+
+/// Gives the previous mark.
+#[cold]
+#[inline(never)]
+fn mark_thread(is_library: bool) -> bool {
+    IS_IN_LIBRARY.replace(is_library)
 }
 
 #[cfg(test)]

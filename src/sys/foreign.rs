@@ -2,7 +2,7 @@
 //!
 //! Such a thread may have a cancellation pending, and a stack of only 16 KiB.
 
-use super::stack::with_room;
+use super::stack::{with_room, with_usual_room};
 use super::thread::uncancellable;
 use crate::sync::assert_may_block;
 
@@ -10,7 +10,7 @@ use crate::sync::assert_may_block;
 #[inline]
 pub fn call_driver<R>(call: impl FnOnce() -> R) -> R {
     assert_may_block();
-    uncancellable(|| with_room(super::stack::ASSUMED_ROOM, call))
+    uncancellable(|| with_usual_room(call))
 }
 
 /// Loads or starts a driver, or runs a compiler. Those take far more stack.

@@ -24,7 +24,8 @@ pub fn prepare() {
     load_time();
     super::last_error::prepare();
     super::process::watch_forks();
-    crate::error::silence_own_panics();
+    let own_file = super::library::file_name_at(prepare as fn() as usize).unwrap_or_default();
+    crate::error::silence_own_panics(!own_file.starts_with("libcoaster"));
 }
 
 /// When this process, or the one that it was forked from, loaded the library.

@@ -13,7 +13,7 @@ pub mod process;
 mod random;
 pub mod shared_file;
 pub mod signals;
-mod stack;
+pub mod stack;
 pub mod thread;
 
 #[allow(unused_imports)]

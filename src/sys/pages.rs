@@ -29,7 +29,6 @@ fn advise(address: usize, size: usize, advice: i32) {
 /// # Safety
 /// With `MAP_FIXED`, the addresses are the caller's own and unused.
 unsafe fn map_anonymous(address: usize, size: usize, flags: i32) -> std::io::Result<usize> {
-    assert_may_block();
     // SAFETY: the new mapping replaces nothing that is in use.
     let mapping = unsafe { libc::mmap(address as _, size, READ_WRITE, flags | libc::MAP_ANONYMOUS, -1, 0) };
     if mapping == libc::MAP_FAILED { Err(std::io::Error::last_os_error()) } else { Ok(mapping as usize) }
@@ -45,6 +44,7 @@ pub struct Pages {
 impl Pages {
     /// Private memory. Huge pages make first touches, copies and pinning several times faster.
     pub fn map(size: usize) -> Result<Self> {
+        assert_may_block();
         let alignment = if size >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let mapped = size.saturating_add(alignment - 1);
         // SAFETY: the kernel chooses the addresses.

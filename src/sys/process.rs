@@ -39,14 +39,19 @@ impl<T: Default> PerProcess<T> {
         loop {
             let current = self.0.load(Acquire);
             // SAFETY: published values are leaked, so the pointer is null or valid for good.
-            if let Some((_, value)) = unsafe { current.as_ref() }.filter(|(made_in, _)| *made_in == epoch()) {
-                return value;
+            match unsafe { current.as_ref() } {
+                Some((made_in, value)) if *made_in == epoch() => return value,
+                _ => self.renew(current),
             }
-            let fresh = Box::into_raw(Box::new((epoch(), T::default())));
-            if self.0.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
-                // SAFETY: the box lost the race, so no other thread has seen it.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
+        }
+    }
+
+    #[cold]
+    fn renew(&self, stale: *mut (u32, T)) {
+        let fresh = Box::into_raw(Box::new((epoch(), T::default())));
+        if self.0.compare_exchange(stale, fresh, AcqRel, Acquire).is_err() {
+            // SAFETY: the box lost the race, so no other thread has seen it.
+            drop(unsafe { Box::from_raw(fresh) });
         }
     }
 }

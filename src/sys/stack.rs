@@ -7,8 +7,8 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 const SPARE_STACK_BYTES: usize = 8 << 20;
-/// What a stack that is not its thread's own, such as a coroutine's, is taken to have left.
-pub(super) const ASSUMED_ROOM: usize = 64 << 10;
+/// A stack that is not its thread's own, such as a coroutine's, is taken to have this much left.
+const USUAL_ROOM: usize = 64 << 10;
 
 thread_local! {
     /// The lowest address and the size of the stack in use. No destructor, so it also works at exit.
@@ -17,16 +17,28 @@ thread_local! {
     static TASK: Cell<usize> = const { Cell::new(0) };
 }
 
+/// Runs an ordinary driver call, or code of the library that has kilobytes of locals.
+#[inline]
+pub fn with_usual_room<R>(work: impl FnOnce() -> R) -> R {
+    with_room(USUAL_ROOM, work)
+}
+
 /// Runs `work` with that much stack, or with what there is if memory has run out.
 #[inline]
 pub(super) fn with_room<R>(bytes: usize, work: impl FnOnce() -> R) -> R {
-    if room() >= bytes { work() } else { on_spare_stack(work) }
+    if room() >= bytes { in_own_frame(work) } else { on_spare_stack(work) }
+}
+
+/// Keeps the locals of `work` out of the frame that asks for room.
+#[inline(never)]
+fn in_own_frame<R>(work: impl FnOnce() -> R) -> R {
+    work()
 }
 
 fn room() -> usize {
     let (lowest, size) = STACK.get().unwrap_or_else(find_stack);
     let room = (&raw const size as usize).wrapping_sub(lowest);
-    if room < size { room } else { ASSUMED_ROOM }
+    if room < size { room } else { USUAL_ROOM }
 }
 
 #[cold]
@@ -45,22 +57,20 @@ fn find_stack() -> (usize, usize) {
 }
 
 #[cold]
+#[inline(never)]
 fn on_spare_stack<R>(work: impl FnOnce() -> R) -> R {
     let (mut work, mut outcome) = (Some(work), None);
     switch_to_spare_stack(&mut || outcome = work.take().map(AssertUnwindSafe).map(catch_unwind));
-    match (work, outcome) {
-        (_, Some(outcome)) => outcome.unwrap_or_else(|panic| resume_unwind(panic)),
-        (work, None) => work.expect("work without an outcome has not run")(),
-    }
+    outcome.expect("the task has run").unwrap_or_else(|panic| resume_unwind(panic))
 }
 
-/// Leaves the task undone if there is no memory for the stack. The task must not unwind.
+/// The task must not unwind.
 fn switch_to_spare_stack(mut task: &mut dyn FnMut()) {
     extern "C" fn start() {
         // SAFETY: this is the task below, whose owner is suspended until it returns.
         unsafe { (*(TASK.get() as *mut &mut dyn FnMut()))() };
     }
-    let Ok(stack) = Pages::map_stack(SPARE_STACK_BYTES) else { return };
+    let Ok(stack) = Pages::map_stack(SPARE_STACK_BYTES) else { return task() };
     let (lowest, size) = (stack.address() + page_size(), SPARE_STACK_BYTES - page_size());
     // They take up to 5 KiB each, so they lie on the heap.
     let mut contexts = Vec::<libc::ucontext_t>::with_capacity(2);
