@@ -130,3 +130,33 @@ impl Drop for Pages {
         unsafe { libc::munmap(self.mapping as *mut _, self.mapped) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::process::status_of_child;
+
+    #[test]
+    fn a_child_writes_to_shared_pages_but_not_to_private_ones() {
+        for size in [1, HUGE_PAGE, 5 * HUGE_PAGE + 1] {
+            let (mut shared, mut private) = (Pages::map_shared(size).unwrap(), Pages::map(size).unwrap());
+            assert!(size < HUGE_PAGE || shared.address() % HUGE_PAGE == 0);
+            assert!(shared.bytes().iter().all(|byte| *byte == 0));
+            status_of_child(|| {
+                shared.bytes().fill(7);
+                private.bytes().fill(7);
+                0
+            });
+            assert!(shared.bytes().iter().all(|byte| *byte == 7));
+            assert!(private.bytes().iter().all(|byte| *byte == 0));
+        }
+    }
+
+    #[test]
+    fn a_child_lacks_hidden_pages() {
+        // SAFETY: only asks whether the page is mapped.
+        let is_mapped = |pages: &Pages| unsafe { libc::msync(pages.address() as _, 1, libc::MS_ASYNC) } == 0;
+        let (plain, hidden) = (Pages::map(1).unwrap(), Pages::map(1).unwrap().hidden_from_children());
+        assert_eq!(status_of_child(|| (is_mapped(&plain) && !is_mapped(&hidden)).into()), 1);
+    }
+}

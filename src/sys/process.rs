@@ -81,3 +81,19 @@ impl<T> Entrusted<T> {
         });
     }
 }
+
+/// Runs `work` in a forked child, which exits with its result. It must not take a lock.
+#[cfg(test)]
+pub(super) fn status_of_child(work: impl FnOnce() -> u8) -> u8 {
+    let mut status = 0;
+    // SAFETY: the child never returns into the test harness, and the parent waits for that child alone.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::_exit(work().into());
+        }
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+    }
+    assert!(libc::WIFEXITED(status));
+    libc::WEXITSTATUS(status) as u8
+}

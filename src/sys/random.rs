@@ -14,3 +14,16 @@ pub fn random_u32() -> u32 {
     (noise, std::process::id(), std::time::Instant::now(), random_u32 as fn() -> u32).hash(&mut hasher);
     hasher.finish() as u32
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::process::status_of_child;
+
+    #[test]
+    fn forked_siblings_draw_different_numbers() {
+        random_u32();
+        let drawn: Vec<_> = (0..8).map(|_| status_of_child(|| random_u32() as u8)).collect();
+        assert!(drawn.iter().any(|number| *number != drawn[0]));
+    }
+}
