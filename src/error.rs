@@ -80,7 +80,10 @@ pub fn try_with_capacity<T>(count: usize) -> Result<Vec<T>> {
 /// Runs `work`, and turns a panic into an error.
 #[inline(always)]
 pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    with_panics_silenced(|| catch_unwind(AssertUnwindSafe(work))).unwrap_or_else(|panic| {
+    let mark = Mark::new(true);
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    drop(mark);
+    outcome.unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
         Err(error!(Internal, "a bug in Coaster: {}", text.unwrap_or("unknown panic")))
     })
@@ -104,33 +107,43 @@ pub fn silence_own_panics(is_linked_statically: bool) {
 }
 
 /// Runs the library's own code.
-#[inline(always)]
 pub fn with_panics_silenced<R>(work: impl FnOnce() -> R) -> R {
-    running_as(true, work)
+    let _mark = Mark::new(true);
+    work()
 }
 
 /// Runs the program's code from within the library.
 #[inline]
 pub fn with_panics_printed<R>(work: impl FnOnce() -> R) -> R {
-    running_as(false, work)
+    let _mark = Mark::new(false);
+    work()
 }
 
-/// If `work` unwinds, the `catch_panic` around it puts the flag back.
-#[inline(always)]
-fn running_as<R>(is_library: bool, work: impl FnOnce() -> R) -> R {
-    let outer = if SHARES_HOOK.load(Relaxed) { Some(mark_thread(is_library)) } else { None };
-    let result = work();
-    if let Some(outer) = outer {
-        mark_thread(outer);
+/// Sets `IS_IN_LIBRARY` until it is dropped, where the hook is shared.
+struct Mark {
+    outer: Option<bool>,
+}
+
+impl Mark {
+    #[inline(always)]
+    fn new(is_library: bool) -> Self {
+        Self { outer: if SHARES_HOOK.load(Relaxed) { Some(Self::exchange(is_library)) } else { None } }
     }
-    result
+
+    #[cold]
+    #[inline(never)]
+    fn exchange(is_library: bool) -> bool {
+        IS_IN_LIBRARY.replace(is_library)
+    }
 }
 
-/// Gives the previous mark.
-#[cold]
-#[inline(never)]
-fn mark_thread(is_library: bool) -> bool {
-    IS_IN_LIBRARY.replace(is_library)
+impl Drop for Mark {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(outer) = self.outer {
+            Self::exchange(outer);
+        }
+    }
 }
 
 #[cfg(test)]

@@ -58,14 +58,13 @@ impl Pages {
 
     /// Committed memory that a fork shares with the child. It is never copied and never copy-on-write,
     /// so a device that has pinned it keeps seeing the parent's bytes.
-    #[allow(dead_code)]
     pub fn map_shared(size: usize) -> Result<Self> {
         // Huge pages need the mapping itself to start at an aligned address.
         let pages = Self::map(size)?;
         // SAFETY: the addresses were reserved just now.
         unsafe { map_anonymous(pages.address, size, libc::MAP_SHARED | libc::MAP_FIXED) }
             .map_err(|cause| error!(OutOfMemory, "cannot map {size} bytes of shared memory: {cause}"))?;
-        pages.commit(true);
+        pages.commit();
         Ok(pages)
     }
 
@@ -80,20 +79,14 @@ impl Pages {
         }
     }
 
-    /// Has all cores fault the pages in, which a driver that pins them would do on one.
-    #[allow(dead_code)]
-    pub fn committed(self) -> Self {
-        self.commit(false);
-        self
-    }
-
     /// See `hide_from_children`.
     pub fn hidden_from_children(self) -> Self {
         hide_from_children(self.mapping, self.mapped);
         self
     }
 
-    fn commit(&self, is_shared: bool) {
+    /// Has all cores fault the pages in, which a driver that pins them would do on one.
+    fn commit(&self) {
         // SAFETY: each address is inside the mapping, which holds only zeros and has no user yet.
         let touch = |address: usize| unsafe { (address as *mut u8).write_volatile(0) };
         let (next, end) = (AtomicUsize::new(self.address), self.address + self.size);
@@ -104,7 +97,7 @@ impl Pages {
                 if start >= end {
                     return;
                 }
-                if is_shared && start + HUGE_PAGE <= end {
+                if start + HUGE_PAGE <= end {
                     // The kernel collapses only a range that has a page.
                     touch(start);
                     advise(start, HUGE_PAGE, MADV_COLLAPSE);
