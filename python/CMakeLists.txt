@@ -16,7 +16,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI
   src/backend.c src/dlpack.c src/handle.c src/host.c src/interpreter.c src/kernel.c src/memory.c
   src/module.c src/stream.c src/tensor.c src/transfer.c)
-target_link_libraries(_core PRIVATE coaster::coaster ${CMAKE_DL_LIBS})
+target_link_libraries(_core PRIVATE coaster::coaster)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wno-unused-parameter)
 # RUNPATH, unlike RPATH, lets LD_LIBRARY_PATH choose another build of the library.
 target_link_options(_core PRIVATE LINKER:--enable-new-dtags)

@@ -5,19 +5,21 @@ import os
 
 from . import _core
 from ._backend import Backend, BackendLike, Device, Stats, devices, get_backend
-from ._constants import Access, DeviceType, Framework, Language
+from ._constants import Access, Advice, DeviceType, Framework, Language
 from ._dtypes import DType
 from ._errors import Error, Status
 from ._exchange import download, from_dlpack, upload
 from ._kernel import Discard, Kernel, Local, Program, Read
+from ._loan import Loan
 from ._memory import Memory, Region, read_batch, write_batch
 from ._stream import Event, Stream
-from ._tensor import Loan, Tensor
+from ._tensor import Tensor
 
 __version__ = _core.VERSION
 
 __all__ = [
     "Access",
+    "Advice",
     "Backend",
     "BackendLike",
     "DType",

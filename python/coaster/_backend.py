@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from . import _core
+from ._closable import Unique
 from ._constants import DeviceType, Framework
 from ._errors import wrong_type
 
@@ -56,7 +57,7 @@ class Stats(NamedTuple):
     evicted_bytes: int
 
 
-class Backend:
+class Backend(Unique):
     """Devices of one platform, with their own pools. Work goes to the first, `device`."""
 
     def __init__(

@@ -52,6 +52,12 @@ class Access(Named):
     DISCARD = 0x22
 
 
+class Advice(Named):
+    """EXCLUSIVE promises that an import's producer leaves the bytes alone until the tensor is freed."""
+
+    EXCLUSIVE = 1
+
+
 class Language(Named):
     OPENCL_C = 0x31
     CUDA_C = 0x32

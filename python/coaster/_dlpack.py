@@ -2,12 +2,13 @@
 
 from enum import IntEnum
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
-from . import _core
+from . import _core, _producers
 from ._backend import Backend, Device, devices, get_backend
 from ._constants import Access, Framework
-from ._stream import Stream, known_stream, stream_handle
+from ._producers import Kind
+from ._stream import Stream, stream_handle
 
 _VERSION = (1, 3)
 
@@ -72,28 +73,38 @@ def backend_for(dl_device: tuple[int, int], preferred: Backend | None) -> Backen
     return preferred if preferred and preferred.device == device else get_backend(device)
 
 
-def _consumer_stream(backend: Backend, stream: Stream | int | None) -> tuple[_core.Handle | None, int]:
-    """The stream to export on. If it cannot be kept, also the context to drain when the export ends."""
+# The stream on which an array changes hands, and whether the array holds it. If so, the library stays ordered
+# with that stream. If not, it is freed after the hand-over, and the library is ordered with the whole device.
+_HandOver: TypeAlias = tuple[_core.Handle | None, bool]
+
+
+def _to_consumer(backend: Backend, stream: Stream | int | None) -> _HandOver:
     if isinstance(stream, Stream):
-        return stream._handle, 0
+        return stream._handle, True
     if stream is not None and not isinstance(stream, int):
         raise TypeError(f"stream must be an int, a coaster.Stream or None, not {type(stream).__name__}")
     if backend.framework is not Framework.CUDA:
         if stream not in (None, _NO_SYNCHRONIZATION):
             raise ValueError(f"a tensor on {backend.framework} takes no stream number, but got {stream}")
-        return _core.BLOCKING, 0
+        return _core.BLOCKING, True
     if stream is None or stream == _LEGACY_STREAM:
-        return backend._legacy_stream, 0
-    if stream == _NO_SYNCHRONIZATION:
-        return _core.stream_new(backend._handle), backend.raw
-    if stream == _PER_THREAD_STREAM:
-        return _core.BLOCKING, backend.raw
+        return backend._legacy_stream, True
+    if stream in (_NO_SYNCHRONIZATION, _PER_THREAD_STREAM):
+        return _core.stream_new(backend._handle), False
     if stream <= 0:
         raise ValueError(f"{stream} is not a CUDA stream; the legacy default stream is 1")
-    if known := known_stream(stream):
-        return known, 0
-    # The consumer may destroy its stream before it drops the array, so it is borrowed for this call alone.
-    return _core.stream_from_raw(backend._handle, stream, None), backend.raw
+    # The consumer may leave this stream, or destroy it, before it drops the array.
+    return _core.stream_from_raw(backend._handle, stream, None), False
+
+
+def _from_cuda_producer(kind: Kind, backend: Backend, is_brief: bool) -> tuple[_HandOver, int]:
+    """Also gives the stream number to tell the producer."""
+    current = _producers.current_stream(kind, backend.device.ordinal)
+    if current is not None and current > _PER_THREAD_STREAM:
+        return (_core.stream_from_raw(backend._handle, current, None), is_brief), current
+    if is_brief or kind is Kind.IMMUTABLE or current in (0, _LEGACY_STREAM):
+        return (backend._legacy_stream, True), _LEGACY_STREAM
+    return (_core.stream_new(backend._handle), False), _LEGACY_STREAM
 
 
 def export_capsule(
@@ -107,21 +118,32 @@ def export_capsule(
     versioned = max_version is not None and max_version[0] >= 1
     if access is Access.READ and not versioned:
         raise BufferError("a read-only tensor needs DLPack 1.0 or later, which the consumer did not ask for")
-    queue, context_to_drain = _consumer_stream(backend, stream)
-    return _core.tensor_export(tensor, backend._handle, access, queue, context_to_drain, versioned, copied)
+    queue, is_held = _to_consumer(backend, stream)
+    capsule = _core.tensor_export(tensor, backend._handle, access, queue, is_held, versioned, copied)
+    if stream == _PER_THREAD_STREAM:
+        # The library cannot name that stream, so the host waits in its place.
+        _core.stream_synchronize(queue)
+    return capsule
 
 
-def import_tensor(producer: Any, backend: Backend, stream: Stream | None) -> tuple[_core.Handle, bool]:
-    """Takes the producer's memory, which is on `backend`, in place. Also says whether it is read-only."""
-    queue = stream_handle(stream)
-    options = {}
-    if backend.framework is Framework.CUDA:
-        queue = backend._legacy_stream if stream is None else queue
-        options["stream"] = (stream and stream.__cuda_stream__()[1]) or _LEGACY_STREAM
-    elif backend.framework is Framework.NATIVE:
+def import_tensor(
+    producer: Any, backend: Backend, stream: Stream | None, is_brief: bool
+) -> tuple[_core.Handle, bool]:
+    """Takes the producer's memory, which is on `backend`, in place. Also says whether it is read-only.
+
+    A brief import ends before the producer can queue more work.
+    """
+    kind = _producers.kind_of(producer.__class__)
+    _producers.check_bytes_are_values(producer, kind)
+    queue, is_held, options = stream_handle(stream), True, {}
+    if backend.framework is Framework.NATIVE:
         queue = _core.BLOCKING
+    elif backend.framework is Framework.CUDA and stream is None:
+        (queue, is_held), options["stream"] = _from_cuda_producer(kind, backend, is_brief)
+    elif backend.framework is Framework.CUDA and stream is not None:
+        options["stream"] = stream.__cuda_stream__()[1] or _LEGACY_STREAM
     try:
         capsule = producer.__dlpack__(max_version=_VERSION, **options)
     except TypeError:
         capsule = producer.__dlpack__(**options)
-    return _core.tensor_import(capsule, backend._handle, queue)
+    return _core.tensor_import(capsule, backend._handle, queue, is_held, kind is Kind.IMMUTABLE)

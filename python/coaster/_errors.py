@@ -35,7 +35,11 @@ class Error(Exception):
         return f"{self.status.name}: {self.message}"
 
 
-def wrong_type(expected: str, given: object) -> TypeError:
+def type_name(value: object) -> str:
     # Other libraries have a Stream, a Tensor and a Device too, so the package is part of the name.
-    package, name = type(given).__module__.partition(".")[0], type(given).__name__
-    return TypeError(f"expected {expected}, not {name if package == 'builtins' else f'{package}.{name}'}")
+    package, name = type(value).__module__.partition(".")[0], type(value).__name__
+    return name if package == "builtins" else f"{package}.{name}"
+
+
+def wrong_type(expected: str, given: object) -> TypeError:
+    return TypeError(f"expected {expected}, not {type_name(given)}")

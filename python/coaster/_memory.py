@@ -1,47 +1,27 @@
 """Bytes on one backend, and the transfers to, from and between them."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _core
+from . import _core, _files
 from ._backend import Backend, BackendLike, get_backend
+from ._buffers import HostData as HostData
+from ._buffers import as_array
+from ._buffers import value_bytes as value_bytes
 from ._closable import Closable
 from ._constants import MEM_PINNED, MEM_READ_ONLY, MEM_UNINITIALIZED, Access, Framework
 from ._dtypes import DType, to_numpy
 from ._errors import wrong_type
-from ._stream import Stream, stream_handle
-
-if TYPE_CHECKING:
-    from typing_extensions import Buffer
-
-    HostData: TypeAlias = Buffer | NDArray[Any] | np.generic
-else:
-    HostData = Any
+from ._stream import Stream, finish_for_arrays, stream_handle
 
 Shape: TypeAlias = int | Sequence[int]
-
-_NUMPY_TYPES = (np.ndarray, np.generic)
 
 
 def to_shape(shape: Shape) -> tuple[int, ...]:
     return tuple(shape) if isinstance(shape, Iterable) else (shape,)
-
-
-def as_array(data: HostData) -> NDArray[Any]:
-    """An array over the same bytes."""
-    if isinstance(data, _NUMPY_TYPES):
-        return np.asarray(data)
-    return np.asarray(_buffer_of(data, "a NumPy array or a buffer (from_dlpack takes other arrays)"))
-
-
-def _buffer_of(data: Any, expected: str) -> memoryview:
-    try:
-        return memoryview(data)
-    except TypeError:
-        raise wrong_type(expected, data) from None
 
 
 def write_dense_copy(
@@ -112,6 +92,8 @@ class Memory(Closable):
         queue = _core.BLOCKING if stream is None else stream_handle(stream)
         if not _core.mem_write(self._handle, offset, data, queue):
             write_dense_copy(self._handle, offset, data, queue)
+        if stream is not None:
+            finish_for_arrays(stream, self._handle)
 
     def read_into(self, out: HostData, offset: int = 0) -> None:
         """Fills any writable buffer or array, in row-major order."""
@@ -122,32 +104,35 @@ class Memory(Closable):
             target[...] = dense
 
     def read(self, offset: int = 0, size: int | None = None) -> bytearray:
-        part = self.view(offset, size)
-        out = bytearray(part.size)
-        part.read_into(out)
+        with Memory.view(self, offset, size) as part:
+            out = bytearray(part.size)
+            part.read_into(out)
         return out
 
     def copy_from(self, source: "Memory", stream: Stream | None = None) -> None:
         """Copies all of `source`, from any backend, to the start of this memory. Use views for parts."""
         _core.copy(self._handle, 0, _handle_of(source), 0, source.size, stream_handle(stream))
+        finish_for_arrays(stream, self._handle, source._handle)
 
     def copy_region_from(self, source: "Memory", region: Region, stream: Stream | None = None) -> None:
         _core.copy_strided(self._handle, _handle_of(source), region, stream_handle(stream))
+        finish_for_arrays(stream, self._handle, source._handle)
 
     def fill(self, pattern: HostData, stream: Stream | None = None) -> None:
         """Repeats the bytes of `pattern`, such as `np.float32(1)`. Their count must divide the size."""
         _core.fill(self._handle, 0, self.size, value_bytes(pattern), stream_handle(stream))
+        finish_for_arrays(stream, self._handle)
 
-    def load(self, file: BinaryIO | int, file_offset: int = 0) -> None:
+    def load(self, file: _files.File, file_offset: int = 0) -> None:
         """Fills this memory from an open file, whose position stays where it is."""
-        _core.transfer_file(True, self._handle, 0, _descriptor(file), file_offset, self.size)
+        _files.load(self._handle, self.size, file, file_offset)
 
-    def save(self, file: BinaryIO | int, file_offset: int = 0) -> None:
+    def save(self, file: _files.File, file_offset: int = 0) -> None:
         """Writes this memory to an open file, whose position stays where it is."""
-        _core.transfer_file(False, self._handle, 0, _descriptor(file), file_offset, self.size)
+        _files.save(self._handle, self.size, file, file_offset)
 
     def buffer(self) -> memoryview:
-        """Native or pinned bytes in place, once earlier work is done. The result keeps them alive."""
+        """Native or pinned bytes in place. While the result lives, no call leaves work queued on them."""
         return _core.mem_buffer(self._handle)
 
     def array(self, dtype: DType | DTypeLike | None = None, shape: Shape | None = None) -> NDArray[Any]:
@@ -161,33 +146,23 @@ class Memory(Closable):
         """The host pointer, CUDA pointer or cl_mem, for use on `stream`. It is valid while this is open."""
         return _core.mem_raw(self._handle, self.backend.framework, Access.of(access), stream_handle(stream))
 
+    def __copy__(self) -> "Memory":
+        copy = Memory(self.size, self.backend, pinned=self.pinned, zeroed=False)
+        copy.copy_from(self)
+        return copy
+
+    def __deepcopy__(self, memo: object) -> "Memory":
+        return self.__copy__()
+
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"{self.size} bytes"
         return f"<coaster.{type(self).__name__} {state} on {self.backend.framework}>"
-
-
-def value_bytes(value: HostData) -> bytes:
-    """The bytes of a scalar or a struct, such as a fill's pattern or a kernel's argument."""
-    if not isinstance(value, _NUMPY_TYPES):
-        return _buffer_of(value, "a value with a size, such as np.int32(1) or np.float32(1)").tobytes()
-    if value.dtype.hasobject:
-        raise TypeError("an array of Python objects has no bytes that can be transferred")
-    return value.tobytes()
 
 
 def _handle_of(memory: Memory) -> _core.Handle | None:
     if not isinstance(memory, Memory):
         raise wrong_type("a coaster.Memory (Tensor.acquire and Memory.from_buffer give one)", memory)
     return memory._handle
-
-
-def _descriptor(file: BinaryIO | int) -> int:
-    if isinstance(file, int):
-        return file
-    if not hasattr(file, "fileno"):
-        raise wrong_type("an open file or a descriptor", file)
-    file.flush()
-    return file.fileno()
 
 
 def write_batch(segments: Iterable[tuple[Memory, int, HostData]]) -> None:

@@ -1,12 +1,10 @@
 """Streams and events."""
 
-import os
 from typing import Protocol, Self
-from weakref import WeakValueDictionary
 
 from . import _core
 from ._backend import BackendLike, get_backend
-from ._closable import Closable
+from ._closable import Closable, Unique
 from ._constants import Framework
 from ._errors import Error, Status, wrong_type
 
@@ -17,7 +15,7 @@ class CudaStream(Protocol):
     def __cuda_stream__(self) -> tuple[int, int]: ...
 
 
-class Event:
+class Event(Unique):
     """The point that a stream's queue has reached when the event is made."""
 
     def __init__(self, stream: "Stream") -> None:
@@ -51,15 +49,12 @@ class Stream(Closable):
         stream.backend = get_backend(backend)
         address = raw if isinstance(raw, int) else raw.__cuda_stream__()[1]
         stream._handle = _core.stream_from_raw(stream.backend._handle, address, raw)
-        _by_address[address] = stream
         return stream
 
     @property
     def raw(self) -> int:
         """The CUstream or cl_command_queue, valid while this stream is open."""
-        address = _core.stream_raw(self._handle)
-        _by_address[address] = self
-        return address
+        return _core.stream_raw(self._handle)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         if self.backend.framework is not Framework.CUDA:
@@ -73,19 +68,21 @@ class Stream(Closable):
         _core.stream_synchronize(self._handle)
 
 
-# The streams that other libraries may name by address, and that are known to be alive.
-_by_address: WeakValueDictionary[int, Stream] = WeakValueDictionary()
-os.register_at_fork(after_in_child=_by_address.clear)
-
-
-def known_stream(address: int) -> _core.Handle | None:
-    stream = _by_address.get(address)
-    return stream._handle if stream else None
-
-
 def stream_handle(stream: Stream | None) -> _core.Handle | None:
     if stream is None:
         return _core.BLOCKING
     if not isinstance(stream, Stream):
         raise wrong_type("a coaster.Stream (Stream.from_raw borrows another library's)", stream)
     return stream._handle
+
+
+def finish_for_arrays(stream: Stream | None, *operands: object) -> None:
+    """Waits for work that was just queued, if the program can see or change its bytes through an array."""
+    if stream is None or not any(map(_core.has_arrays, operands)):
+        return
+    try:
+        stream.synchronize()
+    except Error as error:
+        # A stream that captures a graph cannot be waited for, and has run nothing.
+        if error.status is not Status.UNSUPPORTED:
+            raise

@@ -1,8 +1,10 @@
-"""Tensors and their loans."""
+"""Tensors."""
 
+import ctypes
 import math
 import operator
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -10,9 +12,11 @@ from numpy.typing import DTypeLike, NDArray
 from . import _core, _dlpack
 from ._backend import Backend, BackendLike, get_backend
 from ._closable import Closable
-from ._constants import Access, Framework
+from ._constants import Access, Advice, Framework
 from ._dtypes import DTYPES_BY_VALUE, DType, to_dtype, to_numpy
 from ._errors import Error, Status, wrong_type
+from ._loan import Loan as Loan
+from ._loan import WriteBackLoan
 from ._memory import Memory, Shape, to_shape
 from ._stream import Stream
 
@@ -20,24 +24,14 @@ from ._stream import Stream
 _POOLED_ARRAY_BYTES = 128 << 10
 
 
-class Loan(Memory):
-    """A tensor's bytes on one backend. The loan ends when it is closed and no array over it is left."""
-
-    dtype: DType
-    shape: tuple[int, ...]
-
-    def array(self, dtype: DType | DTypeLike | None = None, shape: Shape | None = None) -> NDArray[Any]:
-        """The bytes in place as a NumPy array, by default with the tensor's type and shape."""
-        if dtype is not None:
-            return super().array(dtype, shape)
-        return super().array(self.dtype, self.shape if shape is None else shape)
-
-
 class Tensor(Closable):
     """A dense array, zero at first, that is copied to whichever backend asks for it.
 
     `backend` is where DLPack consumers get it, and the default of the methods that take one.
     """
+
+    # For an import, the backend whose memory the producer's is.
+    _home: Backend | None = None
 
     def __init__(
         self, shape: Shape, dtype: DType | DTypeLike = DType.FLOAT32, backend: BackendLike = Framework.NATIVE
@@ -57,6 +51,11 @@ class Tensor(Closable):
         tensor._set(handle, backend, readonly)
         return tensor
 
+    def _part(self, handle: _core.Handle) -> Self:
+        part = self._own(handle, self.backend, self.readonly)
+        part._home = self._home
+        return part
+
     def _backend_or(self, backend: BackendLike | None) -> Backend:
         return self.backend if backend is None else get_backend(backend)
 
@@ -70,14 +69,16 @@ class Tensor(Closable):
 
     def on(self, backend: BackendLike, *, readonly: bool = False) -> Self:
         """The same tensor with another default backend. Nothing moves until it is used there."""
-        return self._own(self._handle, get_backend(backend), self.readonly or readonly)
+        same = self._part(_core.tensor_reshape(self._handle, self.shape))
+        same.backend, same.readonly = get_backend(backend), self.readonly or readonly
+        return same
 
     def reshape(self, shape: Shape) -> Self:
         """The same tensor with another shape. One extent may be -1."""
         shape = to_shape(shape)
         if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
             shape = tuple(math.prod(self.shape) // known if extent == -1 else extent for extent in shape)
-        return self._own(_core.tensor_reshape(self._handle, shape), self.backend, self.readonly)
+        return self._part(_core.tensor_reshape(self._handle, shape))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -85,7 +86,7 @@ class Tensor(Closable):
         return self.shape[0]
 
     def _row(self, index: int) -> int:
-        if not hasattr(index, "__index__"):
+        if isinstance(index, bool | np.bool_) or not hasattr(index, "__index__"):
             raise wrong_type("an integer or a slice, for the first axis alone", index)
         row, rows = operator.index(index), len(self)
         if not -rows <= row < rows:
@@ -100,22 +101,43 @@ class Tensor(Closable):
         begin, end, step = index.indices(len(self))
         if step != 1:
             raise Error(Status.UNSUPPORTED, f"a slice of a tensor has step 1, not {step}")
-        return self._own(
-            _core.tensor_slice(self._handle, begin, max(begin, end)), self.backend, self.readonly
-        )
+        return self._part(_core.tensor_slice(self._handle, begin, max(begin, end)))
 
     def acquire(self, backend: BackendLike | None = None, access: Access | str | None = None) -> Loan:
         """Lends the up-to-date bytes on `backend`, by default with all the access that the tensor allows."""
-        backend = self._backend_or(backend)
-        loan = Loan._own(
-            _core.tensor_acquire(self._handle, backend._handle, self._access_or(access)), backend
-        )
+        backend, access = self._backend_or(backend), self._access_or(access)
+        handle = self._lend(backend, access)
+        loan: Loan
+        if access is not Access.READ and self._is_host_copy(backend):
+            loan = WriteBackLoan._own(handle, backend)
+            loan._tensor, loan._arrays = _core.tensor_reshape(self._handle, self.shape), WeakValueDictionary()
+        else:
+            loan = Loan._own(handle, backend)
         loan.dtype, loan.shape = self.dtype, self.shape
         return loan
 
-    def _lend(self, access: Access) -> _core.Handle:
-        """A loan on the tensor's backend for one call, without the cost of a Loan object."""
-        return _core.tensor_acquire(self._handle, self.backend._handle, access)
+    def _lend(self, backend: Backend, access: Access) -> _core.Handle:
+        """A loan without the cost of a Loan object."""
+        if _core.has_arrays(self._handle) and access is not Access.DISCARD and self._is_host_copy(backend):
+            self._refresh_host_copy(backend)
+        return _core.tensor_acquire(self._handle, backend._handle, access)
+
+    def _is_host_copy(self, backend: Backend) -> bool:
+        return self._home not in (None, backend) and backend.framework is Framework.NATIVE
+
+    def _refresh_host_copy(self, backend: Backend) -> None:
+        """An array that outlives its `with` block keeps bytes on loan, which the library never refetches."""
+        assert self._home is not None
+        try:
+            source = _core.tensor_acquire(self._handle, self._home._handle, Access.READ)
+        except Error as error:
+            # Then a loan that writes is open, and its bytes are the latest.
+            if error.status is Status.BUSY:
+                return
+            raise
+        copy = _core.tensor_acquire(self._handle, backend._handle, Access.READ)
+        address = _core.mem_raw(copy, Framework.NATIVE, Access.READ, _core.BLOCKING)
+        _core.mem_read(source, 0, (ctypes.c_char * self.nbytes).from_address(address))
 
     def prefetch(self, backend: BackendLike | None = None) -> None:
         """Starts copying the tensor to `backend`."""
@@ -125,12 +147,22 @@ class Tensor(Closable):
         """Starts moving the tensor off `backend`."""
         _core.tensor_evict(self._handle, self._backend_or(backend)._handle)
 
+    def advise(self, advice: Advice | str) -> None:
+        """With "exclusive", an import is cached like any other tensor, and written back when it is freed."""
+        _core.tensor_advise(self._handle, Advice.of(advice))
+
     def copy(self, backend: BackendLike | None = None) -> "Tensor":
         """An independent, writable tensor on `backend`."""
         copy = Tensor(self.shape, self.dtype, self._backend_or(backend))
         with self.acquire(access=Access.READ) as source, copy.acquire(access=Access.DISCARD) as target:
             target.copy_from(source)
         return copy
+
+    def __copy__(self) -> "Tensor":
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return self.copy()
 
     def numpy(self, *, pinned: bool = False) -> NDArray[Any]:
         """A copy as a new array. A large one takes its memory from a pool, and returns it when it dies."""
@@ -139,10 +171,10 @@ class Tensor(Closable):
             host = Memory(
                 self.nbytes, self.backend if pinned else Framework.NATIVE, pinned=pinned, zeroed=False
             )
-            _core.copy(host._handle, 0, self._lend(Access.READ), 0, self.nbytes, _core.BLOCKING)
+            _core.copy(host._handle, 0, self._lend(self.backend, Access.READ), 0, self.nbytes, _core.BLOCKING)
             return host.array(dtype, self.shape)
         array = np.empty(self.shape, dtype)
-        _core.mem_read(self._lend(Access.READ), 0, array)
+        _core.mem_read(self._lend(self.backend, Access.READ), 0, array)
         return array
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:

@@ -1,33 +1,40 @@
-/* The layouts of DLPack: the versioned tensor of 1.x, and the unversioned one that came before it. */
+/* The part of DLPack 1.x's dlpack.h that the package uses; distributions still ship an older one.
+ * tests/test_dlpack_header.py compares the two. */
 #ifndef COASTER_PYTHON_DLPACK_ABI_H
 #define COASTER_PYTHON_DLPACK_ABI_H
 
 #include <stdint.h>
 
-enum { DL_READ_ONLY = 1, DL_IS_COPIED = 2 };
+enum { DLPACK_FLAG_BITMASK_READ_ONLY = 1, DLPACK_FLAG_BITMASK_IS_COPIED = 2 };
 
 typedef struct {
   void *data;
-  int32_t device_type, device_id;
+  struct {
+    int32_t device_type, device_id;
+  } device;
   int32_t ndim;
-  uint8_t type_code, type_bits;
-  uint16_t type_lanes;
+  struct {
+    uint8_t code, bits;
+    uint16_t lanes;
+  } dtype;
   int64_t *shape, *strides;
   uint64_t byte_offset;
-} dl_tensor;
+} DLTensor;
 
 typedef struct DLManagedTensorVersioned {
-  uint32_t major, minor;
+  struct {
+    uint32_t major, minor;
+  } version;
   void *manager_ctx;
   void (*deleter)(struct DLManagedTensorVersioned *self);
   uint64_t flags;
-  dl_tensor tensor;
-} dl_versioned;
+  DLTensor dl_tensor;
+} DLManagedTensorVersioned;
 
-typedef struct dl_unversioned {
-  dl_tensor tensor;
+typedef struct DLManagedTensor {
+  DLTensor dl_tensor;
   void *manager_ctx;
-  void (*deleter)(struct dl_unversioned *self);
-} dl_unversioned;
+  void (*deleter)(struct DLManagedTensor *self);
+} DLManagedTensor;
 
 #endif

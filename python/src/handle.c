@@ -23,11 +23,27 @@ static co_status free_id(handle_kind kind, uint64_t id) {
   return CO_ERR_INTERNAL;
 }
 
-/* A destructor has nobody to give the status to, and the handle is gone whatever it is. */
-static void free_without_gil(handle_kind kind, uint64_t id) {
+/* The handle is gone whatever the status is. A forked child's inherited handles are its parent's to free. */
+static co_status free_without_gil(handle_kind kind, uint64_t id) {
   PyThreadState *thread_state = PyEval_SaveThread();
-  free_id(kind, id);
+  co_status status = free_id(kind, id);
   PyEval_RestoreThread(thread_state);
+  return status == CO_ERR_FORKED ? CO_OK : status;
+}
+
+static bool free_handle(handle_object *handle) {
+  handle->holds = 0;
+  bool succeeded = !handle->id || check(free_without_gil(handle->kind, handle->id));
+  Py_CLEAR(handle->lender);
+  return succeeded;
+}
+
+/* A failed write-back loses data, so with no caller to raise it in, it goes to sys.unraisablehook. */
+static void free_in_destructor(handle_object *handle) {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  if (!free_handle(handle)) PyErr_WriteUnraisable((PyObject *)handle_type);
+  PyErr_Restore(type, value, traceback);
 }
 
 PyObject *new_handle(handle_kind kind, uint64_t id) {
@@ -36,10 +52,43 @@ PyObject *new_handle(handle_kind kind, uint64_t id) {
     free_without_gil(kind, id);
     return NULL;
   }
-  handle->kind = kind;
-  handle->id = id;
-  handle->lender = NULL;
+  *handle = (handle_object){.ob_base = handle->ob_base, .kind = kind, .id = id, .holds = 1};
   return (PyObject *)handle;
+}
+
+handle_family *family_of(PyObject *object) {
+  handle_object *handle = (handle_object *)object;
+  if (handle->family) return handle->family;
+  handle->family = PyMem_Malloc(sizeof *handle->family);
+  if (!handle->family) return (void *)PyErr_NoMemory();
+  *handle->family = (handle_family){.handles = 1};
+  return handle->family;
+}
+
+PyObject *new_part(PyObject *whole, handle_kind kind, uint64_t id) {
+  PyObject *part = new_handle(kind, id);
+  handle_family *family = part ? family_of(whole) : NULL;
+  if (!family) {
+    Py_XDECREF(part);
+    return NULL;
+  }
+  family->handles++;
+  ((handle_object *)part)->family = family;
+  return part;
+}
+
+PyObject *hold(PyObject *object) {
+  handle_object *handle = (handle_object *)object;
+  if (handle->holds > 0) handle->holds++;
+  return Py_NewRef(object);
+}
+
+/* Whether the hold was the last. */
+static bool end_hold(handle_object *handle) { return handle->holds > 0 && --handle->holds == 0; }
+
+void drop_hold(PyObject *object) {
+  if (end_hold((handle_object *)object)) free_in_destructor((handle_object *)object);
+  Py_DECREF(object);
 }
 
 int to_id(PyObject *handle, void *id) {
@@ -54,15 +103,50 @@ int to_id(PyObject *handle, void *id) {
 
 static void handle_dealloc(PyObject *self) {
   handle_object *handle = (handle_object *)self;
-  free_without_gil(handle->kind, handle->id);
-  Py_XDECREF(handle->lender);
+  if (handle->holds > 0) free_in_destructor(handle);
+  if (handle->family && --handle->family->handles == 0) PyMem_Free(handle->family);
   PyObject_Free(self);
   Py_DECREF(handle_type);
 }
 
-static PyType_Slot handle_slots[] = {{Py_tp_dealloc, handle_dealloc}, {0, NULL}};
+static PyObject *handle_reduce(PyObject *self, PyObject *unused) {
+  return PyErr_Format(PyExc_TypeError, "an object of Coaster cannot be pickled, or copied this way");
+}
+
+static PyMethodDef handle_methods[] = {{"__reduce__", handle_reduce, METH_NOARGS, NULL}, {0}};
+
+static PyType_Slot handle_slots[] = {
+    {Py_tp_dealloc, handle_dealloc}, {Py_tp_methods, handle_methods}, {0, NULL}};
 
 PyType_Spec handle_spec = {.name = "coaster._core.Handle",
                            .basicsize = sizeof(handle_object),
                            .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                            .slots = handle_slots};
+
+/* Ends the owner's hold. */
+static PyObject *close_handle(PyObject *module, PyObject *object) {
+  uint64_t id;
+  if (!to_id(object, &id)) return NULL;
+  handle_object *handle = (handle_object *)object;
+  return none_if(!end_hold(handle) || free_handle(handle));
+}
+
+/* Frees a handle now. Those that hold it get the successor, which must keep the same bytes in place. */
+static PyObject *replace(PyObject *module, PyObject *args) {
+  handle_object *handle, *successor;
+  if (!PyArg_ParseTuple(args, "O!O!", handle_type, &handle, handle_type, &successor)) return NULL;
+  uint64_t id = handle->id;
+  handle->id = successor->id;
+  successor->id = id;
+  return none_if(free_handle(successor));
+}
+
+static PyObject *has_arrays(PyObject *module, PyObject *handle) {
+  handle_family *family = Py_IS_TYPE(handle, handle_type) ? ((handle_object *)handle)->family : NULL;
+  return PyBool_FromLong(family && family->arrays > 0);
+}
+
+PyMethodDef handle_functions[] = {{"close", close_handle, METH_O, NULL},
+                                  {"replace", replace, METH_VARARGS, NULL},
+                                  {"has_arrays", has_arrays, METH_O, NULL},
+                                  {0}};

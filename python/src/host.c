@@ -15,12 +15,21 @@ static bool holds_objects(PyObject *object) {
   return found;
 }
 
+/* The usual arguments, which are spared a call into Python. */
+static bool is_known_plain(PyObject *object, const Py_buffer *view) {
+  if ((PyObject *)Py_TYPE(object) == ndarray_type)
+    return view->itemsize < (Py_ssize_t)sizeof(PyObject *) || !holds_objects(object);
+  if (PyMemoryView_Check(object)) return view->itemsize < (Py_ssize_t)sizeof(PyObject *);
+  return PyBytes_CheckExact(object) || PyByteArray_CheckExact(object);
+}
+
 bool get_bytes(PyObject *object, Py_buffer *view, int flags) {
   if (PyObject_GetBuffer(object, view, flags) < 0) return false;
-  if (view->itemsize < (Py_ssize_t)sizeof(PyObject *) || !holds_objects(object)) return true;
-  PyBuffer_Release(view);
-  PyErr_SetString(PyExc_TypeError, "an array of Python objects has no bytes that can be transferred");
-  return false;
+  if (is_known_plain(object, view)) return true;
+  PyObject *result = PyObject_CallFunctionObjArgs(check_plain, object, NULL);
+  if (!result) PyBuffer_Release(view);
+  Py_XDECREF(result);
+  return result != NULL;
 }
 
 /* ---- The library's memory as a Python buffer ---- */
@@ -43,7 +52,9 @@ static int host_buffer_get(PyObject *self, Py_buffer *view, int flags) {
 }
 
 static void host_buffer_dealloc(PyObject *self) {
-  Py_DECREF(((host_buffer *)self)->handle);
+  PyObject *handle = ((host_buffer *)self)->handle;
+  family_of(handle)->arrays--;
+  drop_hold(handle);
   PyObject_Free(self);
   Py_DECREF(host_buffer_type);
 }
@@ -56,20 +67,23 @@ PyType_Spec host_buffer_spec = {.name = "coaster._core.HostBuffer",
                                 .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                                 .slots = host_buffer_slots};
 
+static bool find_bytes(co_mem mem, host_buffer *buffer) {
+  co_mem_info info;
+  if (!CALL(co_mem_get_info(mem, &info))) return false;
+  buffer->size = info.size;
+  buffer->readonly = info.flags & CO_MEM_READ_ONLY;
+  return CALL(co_mem_as_native(mem, buffer->readonly ? CO_READ : CO_READ_WRITE, &buffer->data));
+}
+
 static PyObject *mem_buffer(PyObject *module, PyObject *handle) {
   co_mem mem;
-  co_mem_info info;
-  void *data;
-  if (!to_id(handle, &mem) || !CALL(co_mem_get_info(mem, &info))) return NULL;
-  bool readonly = info.flags & CO_MEM_READ_ONLY;
-  if (!CALL(co_mem_as_native(mem, readonly ? CO_READ : CO_READ_WRITE, &data))) return NULL;
+  if (!to_id(handle, &mem) || !family_of(handle)) return NULL;
   host_buffer *buffer = PyObject_New(host_buffer, host_buffer_type);
   if (!buffer) return NULL;
-  buffer->handle = Py_NewRef(handle);
-  buffer->data = data;
-  buffer->size = info.size;
-  buffer->readonly = readonly;
-  PyObject *view = PyMemoryView_FromObject((PyObject *)buffer);
+  /* The hold comes first, since another thread may close the memory while this one waits. */
+  buffer->handle = hold(handle);
+  family_of(handle)->arrays++;
+  PyObject *view = find_bytes(mem, buffer) ? PyMemoryView_FromObject((PyObject *)buffer) : NULL;
   Py_DECREF(buffer);
   return view;
 }

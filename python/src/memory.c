@@ -14,7 +14,8 @@ static PyObject *mem_view(PyObject *module, PyObject *args) {
   co_mem mem, view;
   size_t offset, size;
   if (!PyArg_ParseTuple(args, "O&O&O&", to_id, &mem, to_size, &offset, to_size, &size)) return NULL;
-  return CALL(co_mem_view(mem, offset, size, &view)) ? new_handle(MEMORY, view.id) : NULL;
+  return CALL(co_mem_view(mem, offset, size, &view)) ? new_part(PyTuple_GetItem(args, 0), MEMORY, view.id)
+                                                     : NULL;
 }
 
 static PyObject *mem_info(PyObject *module, PyObject *handle) {

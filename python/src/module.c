@@ -2,6 +2,7 @@
 #include "core.h"
 
 static PyObject *error_type;
+PyObject *check_plain, *ndarray_type;
 
 static bool raise_error(co_status status, PyObject *message) {
   if (!message) return false;
@@ -39,12 +40,12 @@ int to_pointer(PyObject *number, void *pointer) {
   return !PyErr_Occurred();
 }
 
-static bool find_error_type(void) {
-  PyObject *errors = PyImport_ImportModule("coaster._errors");
-  if (!errors) return false;
-  error_type = PyObject_GetAttrString(errors, "Error");
-  Py_DECREF(errors);
-  return error_type != NULL;
+static bool import_from(const char *module_name, const char *name, PyObject **out) {
+  PyObject *module = PyImport_ImportModule(module_name);
+  if (!module) return false;
+  *out = PyObject_GetAttrString(module, name);
+  Py_DECREF(module);
+  return *out != NULL;
 }
 
 static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
@@ -53,12 +54,14 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
 }
 
 static bool fill_module(PyObject *module) {
-  PyMethodDef *tables[] = {backend_functions,     dlpack_functions, host_functions,
-                           interpreter_functions, kernel_functions, memory_functions,
-                           stream_functions,      tensor_functions, transfer_functions};
+  PyMethodDef *tables[] = {backend_functions,     dlpack_functions,  handle_functions, host_functions,
+                           interpreter_functions, kernel_functions,  memory_functions, stream_functions,
+                           tensor_functions,      transfer_functions};
   for (size_t i = 0; i < sizeof tables / sizeof *tables; i++)
     if (PyModule_AddFunctions(module, tables[i]) < 0) return false;
-  if (!find_error_type() || !add_type(module, &handle_spec, &handle_type) ||
+  if (!import_from("coaster._errors", "Error", &error_type) ||
+      !import_from("coaster._buffers", "check_plain", &check_plain) ||
+      !import_from("numpy", "ndarray", &ndarray_type) || !add_type(module, &handle_spec, &handle_type) ||
       !add_type(module, &host_buffer_spec, &host_buffer_type))
     return false;
   return PyModule_AddObject(module, "BLOCKING", new_handle(STREAM, CO_BLOCKING.id)) == 0 &&

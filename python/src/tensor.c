@@ -42,7 +42,9 @@ static PyObject *tensor_slice(PyObject *module, PyObject *args) {
   co_tensor tensor, slice;
   size_t begin, end;
   if (!PyArg_ParseTuple(args, "O&O&O&", to_id, &tensor, to_size, &begin, to_size, &end)) return NULL;
-  return CALL(co_tensor_slice(tensor, begin, end, &slice)) ? new_handle(TENSOR, slice.id) : NULL;
+  return CALL(co_tensor_slice(tensor, begin, end, &slice))
+             ? new_part(PyTuple_GetItem(args, 0), TENSOR, slice.id)
+             : NULL;
 }
 
 static PyObject *tensor_reshape(PyObject *module, PyObject *args) {
@@ -51,7 +53,7 @@ static PyObject *tensor_reshape(PyObject *module, PyObject *args) {
   if (!PyArg_ParseTuple(args, "O&O&", to_id, &tensor, to_shape, &shape) ||
       !CALL(co_tensor_reshape(tensor, shape.extents, shape.rank, &reshaped)))
     return NULL;
-  return new_handle(TENSOR, reshaped.id);
+  return new_part(PyTuple_GetItem(args, 0), TENSOR, reshaped.id);
 }
 
 static PyObject *tensor_acquire(PyObject *module, PyObject *args) {
@@ -60,7 +62,9 @@ static PyObject *tensor_acquire(PyObject *module, PyObject *args) {
   co_access access;
   co_mem loan;
   if (!PyArg_ParseTuple(args, "O&O&I", to_id, &tensor, to_id, &backend, &access)) return NULL;
-  return CALL(co_tensor_acquire(tensor, backend, access, &loan)) ? new_handle(MEMORY, loan.id) : NULL;
+  return CALL(co_tensor_acquire(tensor, backend, access, &loan))
+             ? new_part(PyTuple_GetItem(args, 0), MEMORY, loan.id)
+             : NULL;
 }
 
 static PyObject *start_move(PyObject *args, co_status (*move)(co_tensor, co_backend)) {
@@ -76,6 +80,13 @@ static PyObject *tensor_prefetch(PyObject *module, PyObject *args) {
 
 static PyObject *tensor_evict(PyObject *module, PyObject *args) { return start_move(args, co_tensor_evict); }
 
+static PyObject *tensor_advise(PyObject *module, PyObject *args) {
+  co_tensor tensor;
+  uint32_t advice;
+  return none_if(PyArg_ParseTuple(args, "O&I", to_id, &tensor, &advice) &&
+                 CALL(co_tensor_advise(tensor, advice)));
+}
+
 PyMethodDef tensor_functions[] = {{"tensor_new", tensor_new, METH_VARARGS, NULL},
                                   {"tensor_info", tensor_info, METH_O, NULL},
                                   {"tensor_slice", tensor_slice, METH_VARARGS, NULL},
@@ -83,4 +94,5 @@ PyMethodDef tensor_functions[] = {{"tensor_new", tensor_new, METH_VARARGS, NULL}
                                   {"tensor_acquire", tensor_acquire, METH_VARARGS, NULL},
                                   {"tensor_prefetch", tensor_prefetch, METH_VARARGS, NULL},
                                   {"tensor_evict", tensor_evict, METH_VARARGS, NULL},
+                                  {"tensor_advise", tensor_advise, METH_VARARGS, NULL},
                                   {0}};
