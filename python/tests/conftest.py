@@ -1,12 +1,21 @@
+import gc
 import os
 
 import pytest
 
 import coaster
-from support import skipped_if_unavailable
+from support import fake_cuda, skip_without_cuda, skipped_if_unavailable
 
 # JAX would otherwise take most of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(autouse=True)
+def collect_only_between_tests():
+    """Freeing an earlier test's garbage calls the driver, which must not happen in a capture or a kernel."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def new_backend(framework):
@@ -38,3 +47,29 @@ def cuda():
 @pytest.fixture
 def opencl():
     return new_backend("opencl")
+
+
+@pytest.fixture
+def gpu(cuda):
+    """A CUDA backend on the real driver, which other libraries need."""
+    if fake_cuda():
+        pytest.skip("the CUDA driver is the fake one")
+    return cuda
+
+
+@pytest.fixture
+def torch(request):
+    torch = pytest.importorskip("torch")
+    if "gpu" in request.fixturenames:
+        skip_without_cuda(torch)
+    return torch
+
+
+@pytest.fixture
+def cupy(gpu):
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def jax():
+    return pytest.importorskip("jax")

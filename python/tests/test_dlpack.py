@@ -1,14 +1,17 @@
 """The protocol itself, against NumPy and against Coaster posing as another library."""
 
 import ctypes
+import sys
 import weakref
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import coaster
-from support import Foreign, Unversioned, address_of, fails, noise
+from support import Foreign, Unversioned, address_of, call_driver, fails, new_driver_stream, noise
 
 READ_ONLY, IS_COPIED = 1, 2
 
@@ -159,3 +162,74 @@ def test_every_kind_of_cuda_stream_is_taken(cuda):
     for value in 0, -2:
         with pytest.raises(ValueError, match="not a CUDA stream"):
             producer.producer.__dlpack__(stream=value)
+
+
+def test_a_cuda_consumer_may_destroy_its_stream_first(cuda):
+    tensor, stream = coaster.upload(noise(64), cuda), new_driver_stream(cuda)
+    capsule = tensor.__dlpack__(stream=stream)
+    call_driver(cuda, "cuStreamDestroy_v2", stream)
+    assert_array_equal(tensor.numpy(), noise(64))
+    del capsule
+    assert_array_equal(tensor.on("native").numpy(), noise(64))
+
+
+def assert_writes_on_any_stream_are_seen(cuda, tensor, address, first_stream):
+    streams = first_stream, new_driver_stream(cuda), 1
+    for value, stream in enumerate(streams, 1):
+        call_driver(cuda, "cuMemsetD8Async", address, value, tensor.nbytes, stream)
+        assert tensor.numpy().tolist() == [value] * tensor.nbytes
+    for stream in streams[:2]:
+        call_driver(cuda, "cuStreamDestroy_v2", stream)
+
+
+@pytest.mark.parametrize("named", ["side", "borrowed", -1, 2])
+def test_a_cuda_consumer_off_the_default_stream_may_use_any(cuda, named):
+    tensor, stream = coaster.upload(noise(64), cuda), new_driver_stream(cuda)
+    address = address_of(tensor)
+    with coaster.Stream.from_raw(stream, cuda) if named == "borrowed" else nullcontext():
+        _capsule = tensor.__dlpack__(stream=named if isinstance(named, int) else stream)
+    assert_writes_on_any_stream_are_seen(cuda, tensor, address, stream)
+
+
+@pytest.mark.parametrize("package", ["cupy", "unknown"])
+def test_a_cuda_producer_off_the_default_stream_may_use_any(cuda, monkeypatch, package):
+    source, stream = coaster.upload(noise(64), cuda), new_driver_stream(cuda)
+    address = address_of(source)
+    api = SimpleNamespace(Device=nullcontext, get_current_stream=lambda: SimpleNamespace(ptr=stream))
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=api))
+    producer = type("Array", (Foreign,), {"__module__": package})(source, stream=1)
+    tensor = coaster.from_dlpack(producer, device=cuda)
+    assert producer.asked["stream"] == (stream if package == "cupy" else 1)
+    assert_writes_on_any_stream_are_seen(cuda, tensor, address, stream)
+
+
+def call_deleter(capsule):
+    """As a consumer does that refuses the tensor, and leaves the capsule's name."""
+    managed = tensor_in(capsule)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(ctypes.c_void_p.from_address(managed + 16).value)(managed)
+
+
+def test_a_deleter_may_run_before_its_unused_capsule_dies(backend):
+    tensor = coaster.Tensor(4, backend=backend)
+    refused = tensor.__dlpack__(max_version=(1, 0))
+    call_deleter(refused)
+    assert tensor.acquire("native").size == 16
+    # This export is likely to get the address of the one before it.
+    later = tensor.__dlpack__(max_version=(1, 0))
+    producer = Foreign(tensor)
+    producer.__dlpack__ = lambda capsule=refused, **options: capsule
+    with pytest.raises(BufferError, match="unused"):
+        coaster.from_dlpack(producer)
+    del refused, producer.__dlpack__
+    with fails("BUSY"):
+        tensor.acquire("native")
+    del later
+    assert tensor.acquire("native").size == 16
+
+
+@pytest.mark.parametrize("wrap", [Foreign, Unversioned])
+def test_torch_refuses_an_opencl_tensor_with_its_own_error(torch, opencl, wrap):
+    tensor = coaster.upload(noise(4), opencl)
+    with pytest.raises((BufferError, RuntimeError), match=r"(?i)device|opencl"):
+        torch.from_dlpack(wrap(tensor))
+    assert_array_equal(tensor.acquire("native").array(), noise(4))

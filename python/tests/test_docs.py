@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support import REPOSITORY
+from support import REPOSITORY, skip_without_cuda
 
 BLOCKS = re.findall(r"^```python\n(.*?)^```", (REPOSITORY / "docs/python.md").read_text(), flags=re.M | re.S)
 
@@ -20,5 +20,6 @@ def test_block(block, request):
         if f'"{framework}"' in block:
             request.getfixturevalue(framework)
     if "import torch" in block:
-        pytest.importorskip("torch")
+        request.getfixturevalue("gpu")
+        skip_without_cuda(pytest.importorskip("torch"))
     exec(block, {})

@@ -1,37 +1,22 @@
 """PyTorch, CuPy and JAX. Each test runs wherever its library and device are present."""
 
-import ctypes
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import coaster
-from support import address_of, noise
+from support import STALL_CYCLES, address_of, noise, skip_without_cuda
 
 DATA = noise((64, 1024), np.float32)
-STALL_CYCLES = 60_000_000
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def cupy(cuda):
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def jax():
-    return pytest.importorskip("jax")
-
-
-@pytest.fixture(params=["native", "cuda"])
+@pytest.fixture(params=["native", "gpu"])
 def home(request):
     """A backend whose memory these libraries can use."""
-    return request.getfixturevalue(request.param)
+    backend = request.getfixturevalue(request.param)
+    if request.param == "gpu" and "torch" in request.fixturenames:
+        skip_without_cuda(pytest.importorskip("torch"))
+    return backend
 
 
 def platform_of(backend):
@@ -44,9 +29,9 @@ def stall(torch, stream):
         torch.cuda._sleep(STALL_CYCLES)
 
 
-def late_tensor(torch, cuda):
+def late_tensor(torch, gpu):
     """Sevens, which are still to be written."""
-    tensor, stream = coaster.upload(DATA, cuda), coaster.Stream(cuda)
+    tensor, stream = coaster.upload(DATA, gpu), coaster.Stream(gpu)
     with tensor.acquire() as loan:
         stall(torch, stream)
         loan.fill(np.float32(7), stream)
@@ -98,11 +83,11 @@ def test_torch_tensors_with_gaps(torch, home):
         assert_array_equal(coaster.download(theirs), DATA.T)
 
 
-def test_pinned_memory_crosses_with_torch(cuda, torch):
+def test_pinned_memory_crosses_with_torch(gpu, torch):
     theirs = torch.from_numpy(DATA).pin_memory()
     tensor = coaster.from_dlpack(theirs, copy=False)
     assert address_of(tensor) == theirs.data_ptr()
-    on_gpu = torch.from_dlpack(tensor.on(cuda, readonly=True))
+    on_gpu = torch.from_dlpack(tensor.on(gpu, readonly=True))
     ours = torch.from_numpy(coaster.download(on_gpu, pinned=True))
     assert on_gpu.is_cuda
     assert ours.is_pinned()
@@ -110,9 +95,9 @@ def test_pinned_memory_crosses_with_torch(cuda, torch):
 
 
 @pytest.mark.parametrize("side", [False, True], ids=["default stream", "side stream"])
-def test_torch_and_coaster_wait_for_each_other(cuda, torch, side):
+def test_torch_and_coaster_wait_for_each_other(gpu, torch, side):
     with torch.cuda.stream(torch.cuda.Stream() if side else None):
-        tensor, _stream = late_tensor(torch, cuda)
+        tensor, _stream = late_tensor(torch, gpu)
         assert (torch.from_dlpack(tensor).cpu() == 7).all()
         theirs = torch.zeros(DATA.shape, device="cuda")
         torch.cuda._sleep(STALL_CYCLES)
@@ -121,10 +106,10 @@ def test_torch_and_coaster_wait_for_each_other(cuda, torch, side):
 
 
 @pytest.mark.parametrize("side", [False, True], ids=["default stream", "borrowed stream"])
-def test_later_torch_work_on_a_known_stream_is_seen(cuda, torch, side):
+def test_later_torch_work_on_a_known_stream_is_seen(gpu, torch, side):
     with torch.cuda.stream(torch.cuda.Stream() if side else None):
-        stream = coaster.Stream.from_raw(torch.cuda.current_stream(), cuda) if side else None
-        exported, theirs = coaster.upload(DATA, cuda), torch.zeros(DATA.shape, device="cuda")
+        stream = coaster.Stream.from_raw(torch.cuda.current_stream(), gpu) if side else None
+        exported, theirs = coaster.upload(DATA, gpu), torch.zeros(DATA.shape, device="cuda")
         pairs = (exported, torch.from_dlpack(exported)), (coaster.from_dlpack(theirs, stream=stream), theirs)
         for tensor, alias in pairs:
             torch.cuda._sleep(STALL_CYCLES)
@@ -133,18 +118,18 @@ def test_later_torch_work_on_a_known_stream_is_seen(cuda, torch, side):
 
 
 @pytest.mark.parametrize("side", [False, True], ids=["default stream", "side stream"])
-def test_memory_is_not_reused_while_torch_reads_it(cuda, torch, side):
+def test_memory_is_not_reused_while_torch_reads_it(gpu, torch, side):
     with torch.cuda.stream(torch.cuda.Stream() if side else None):
-        theirs, result = torch.from_dlpack(coaster.upload(DATA, cuda)), torch.empty(DATA.shape, device="cuda")
+        theirs, result = torch.from_dlpack(coaster.upload(DATA, gpu)), torch.empty(DATA.shape, device="cuda")
         torch.cuda._sleep(STALL_CYCLES)
         result.copy_(theirs)
         del theirs
-        coaster.upload(np.zeros_like(DATA), cuda)
+        coaster.upload(np.zeros_like(DATA), gpu)
         assert_array_equal(result.cpu().numpy(), DATA)
 
 
-def test_cupy_shares_memory_in_both_directions(cuda, cupy):
-    tensor = coaster.upload(DATA, cuda)
+def test_cupy_shares_memory_in_both_directions(gpu, cupy):
+    tensor = coaster.upload(DATA, gpu)
     theirs = cupy.from_dlpack(tensor)
     assert theirs.data.ptr == address_of(tensor)
     assert_array_equal(theirs.get(), DATA)
@@ -153,26 +138,14 @@ def test_cupy_shares_memory_in_both_directions(cuda, cupy):
     assert_array_equal(coaster.download(theirs), DATA)
 
 
-def test_cupy_and_coaster_wait_for_each_other(cuda, cupy, torch):
-    tensor, _stream = late_tensor(torch, cuda)
+def test_cupy_and_coaster_wait_for_each_other(gpu, cupy, torch):
+    tensor, _stream = late_tensor(torch, gpu)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         assert (cupy.from_dlpack(tensor).get() == 7).all()
         theirs = cupy.asarray(DATA)
         stall(torch, stream)
         theirs.data.memset_async(0, theirs.nbytes, stream)
         assert not coaster.download(theirs).any()
-
-
-def test_a_consumer_may_destroy_its_stream_first(cuda):
-    driver, stream = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    assert driver.cuCtxPushCurrent_v2(ctypes.c_void_p(cuda.raw)) == 0
-    assert driver.cuStreamCreate(ctypes.byref(stream), 1) == 0
-    tensor = coaster.upload(DATA, cuda)
-    capsule = tensor.__dlpack__(stream=stream.value)
-    assert driver.cuStreamDestroy_v2(stream) == 0
-    assert driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())) == 0
-    del capsule
-    assert_array_equal(tensor.on("native").numpy(), DATA)
 
 
 def test_jax_shares_memory_in_both_directions(home, jax):
@@ -185,6 +158,6 @@ def test_jax_shares_memory_in_both_directions(home, jax):
     assert address_of(coaster.from_dlpack(theirs, copy=False)) == theirs.unsafe_buffer_pointer()
 
 
-def test_jax_waits_for_coaster(cuda, jax, torch):
-    tensor, _stream = late_tensor(torch, cuda)
+def test_jax_waits_for_coaster(gpu, jax, torch):
+    tensor, _stream = late_tensor(torch, gpu)
     assert (np.asarray(jax.dlpack.from_dlpack(tensor)) == 7).all()

@@ -42,6 +42,55 @@ def test_an_array_prolongs_its_loan(device):
     assert tensor.on(device).numpy().tolist() == [3, 3]
 
 
+def test_a_loan_ends_at_close_whatever_refers_to_it(device):
+    tensor = coaster.Tensor(4, "uint8")
+    with tensor.acquire() as loan:
+        inner = loan.view(1).view(1, 1)
+        inner.array()[:] = 5
+        # The traceback keeps the frames, and with them the loan's handle.
+        with pytest.raises(coaster.Error) as _caught:
+            loan.write(noise(10)[::-1])
+    assert inner.closed
+    assert tensor.on(device).numpy().tolist() == [0, 0, 5, 0]
+
+
+@pytest.mark.parametrize("call", ["fill", "write", "copy_from", "copy_region_from"])
+def test_an_array_sees_background_work_on_its_memory(backend, call):
+    size = 1 << 20
+    pinned, stream = coaster.Memory(size, backend, pinned=True), coaster.Stream(backend)
+    values, sevens = pinned.array(), np.full(size, 7, np.uint8)
+    source = memory_with(sevens, backend)
+    arguments = {
+        "fill": (b"\7",),
+        "write": (sevens, 0),
+        "copy_from": (source,),
+        "copy_region_from": (source, coaster.Region((1024, 1024, 1))),
+    }
+    getattr(pinned.view(), call)(*arguments[call], stream)
+    assert values[-1] == 7
+    assert_array_equal(values, sevens)
+
+
+def test_an_array_may_be_refilled_after_a_background_upload(backend):
+    pinned, stream = coaster.Memory(1 << 20, backend, pinned=True), coaster.Stream(backend)
+    values, targets = pinned.view().array(), [coaster.Memory(1 << 20, backend) for _ in range(3)]
+    for number, target in enumerate(targets):
+        values[:] = number
+        target.copy_from(pinned, stream)
+    assert [set(target.read()) for target in targets] == [{0}, {1}, {2}]
+
+
+def test_work_stays_in_the_background_once_the_arrays_are_gone(native):
+    gate, opened = threading.Event(), []
+    kernel = coaster.Kernel.from_function(NativeFunction(lambda *_: opened.append(gate.wait(30))), native)
+    memory, stream = coaster.Memory(1, native), coaster.Stream(native)
+    memory.array()[:] = 1
+    kernel.launch(1, memory, stream=stream)
+    memory.fill(b"x", stream)
+    gate.set()
+    assert (memory.read(), opened) == (b"x", [True])
+
+
 def test_an_export_outlives_its_tensor_and_ends_on_any_thread(native):
     with coaster.upload(noise(4096), native) as tensor:
         holders = [np.from_dlpack(tensor)]
