@@ -56,4 +56,6 @@ def as_array(data: HostData) -> NDArray[Any]:
 
 def value_bytes(value: HostData) -> bytes:
     """The bytes of a scalar or a struct, such as a fill's pattern or a kernel's argument."""
+    if isinstance(value, np.number):
+        return value.tobytes()
     return bytes(_checked(value, "a value with a size, such as np.int32(1) or np.float32(1)").tobytes())

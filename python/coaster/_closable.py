@@ -17,13 +17,9 @@ class Closable(Unique):
 
     def close(self) -> None:
         """Frees what this object owns, unless an array or an export still uses it."""
-        if handle := self._take_handle():
+        handle, self._handle = self._handle, None
+        if handle is not None:
             _core.close(handle)
-
-    def _take_handle(self) -> _core.Handle | None:
-        """Gives the handle to one caller, however many threads ask."""
-        handle: _core.Handle | None = vars(self).pop("_handle", None)
-        return handle
 
     @property
     def closed(self) -> bool:

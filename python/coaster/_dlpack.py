@@ -100,9 +100,12 @@ def _to_consumer(backend: Backend, stream: Stream | int | None) -> _HandOver:
 def _from_cuda_producer(kind: Kind, backend: Backend, is_brief: bool) -> tuple[_HandOver, int]:
     """Also gives the stream number to tell the producer."""
     current = _producers.current_stream(kind, backend.device.ordinal)
-    if current is not None and current > _PER_THREAD_STREAM:
-        return (_core.stream_from_raw(backend._handle, current, None), is_brief), current
-    if is_brief or kind is Kind.IMMUTABLE or current in (0, _LEGACY_STREAM):
+    # On the producer's own stream, the hand-over needs no wait.
+    if current in (0, _LEGACY_STREAM):
+        return (backend._legacy_stream, True), _NO_SYNCHRONIZATION
+    if current is not None and current != _PER_THREAD_STREAM:
+        return (_core.stream_from_raw(backend._handle, current, None), is_brief), _NO_SYNCHRONIZATION
+    if is_brief or kind is Kind.IMMUTABLE:
         return (backend._legacy_stream, True), _LEGACY_STREAM
     return (_core.stream_new(backend._handle), False), _LEGACY_STREAM
 

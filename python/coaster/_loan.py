@@ -36,9 +36,10 @@ class Loan(Memory):
     def close(self) -> None:
         """Ends the loan, unless an array over it is left. Raises if an import cannot be written back."""
         try:
-            self._close_views()
+            if self._views:
+                self._close_views()
         finally:
-            super().close()
+            Memory.close(self)
 
     def _close_views(self) -> None:
         for view in list(self._views or ()):
@@ -72,7 +73,7 @@ class WriteBackLoan(Loan):
         return array
 
     def close(self) -> None:
-        handle = self._take_handle()
+        handle, self._handle = self._handle, None
         if handle is None:
             return
         with ExitStack() as steps:

@@ -199,7 +199,7 @@ def test_a_cuda_producer_off_the_default_stream_may_use_any(cuda, monkeypatch, p
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=api))
     producer = type("Array", (Foreign,), {"__module__": package})(source, stream=1)
     tensor = coaster.from_dlpack(producer, device=cuda)
-    assert producer.asked["stream"] == (stream if package == "cupy" else 1)
+    assert producer.asked["stream"] == (-1 if package == "cupy" else 1)
     assert_writes_on_any_stream_are_seen(cuda, tensor, address, stream)
 
 
