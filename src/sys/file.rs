@@ -70,7 +70,7 @@ impl FileRange {
     pub fn write(&self, start: usize, bytes: &[u8]) -> Result {
         assert_may_block();
         let at = self.offset + start as u64;
-        let is_whole_pages = (at as usize | bytes.len()) % page_size() == 0;
+        let is_whole_pages = (at as usize | bytes.len()).is_multiple_of(page_size());
         let result = uncancellable(|| match self.file.write_all_at(bytes, at) {
             Err(cause) if !self.is_refused_as_direct(&cause) => Err(cause),
             Err(_) if is_whole_pages => self.write_bounced(at, bytes),

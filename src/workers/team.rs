@@ -81,10 +81,8 @@ impl Team {
         self.remove(group, &mut board);
         if places > 0 {
             // SAFETY: the caller keeps the group alive while a worker can reach it.
-            board.push(Posting {
-                group: unsafe { &*std::ptr::from_ref(group).cast() },
-                places: places as u64,
-            });
+            let group = unsafe { &*std::ptr::from_ref(group).cast() };
+            board.push(Posting { group, places: places as u64 });
             self.open_places.fetch_add(places as u64, SeqCst);
             drop(board);
             // Each worker that arrives wakes more, so the caller pays for one only.
