@@ -123,14 +123,12 @@ impl Engine {
 
     /// Stands for every stream of the context, if the framework can wait for them all. It is in a set
     /// of its own, so that synchronizing a backend does not wait for other people's work.
-    #[allow(dead_code)]
     pub fn whole_device(&self) -> Result<Option<&Timeline>> {
         let open = || self.context.whole_device_queue().map(|queue| self.own_stream(queue, &Arc::default()));
         Ok(self.whole_device.get_or_try_init(|| open().transpose())?.as_ref().map(Stream::timeline))
     }
 
     /// Where memory is zeroed when that must not happen on its first user's stream.
-    #[allow(dead_code)]
     pub fn zeroing_timeline(&self) -> Result<&Timeline> {
         let open = || self.own_stream(self.context.new_queue(Pace::Background)?, &self.streams);
         self.zeroing_stream.get_or_try_init(open).map(Stream::timeline)

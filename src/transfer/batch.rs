@@ -5,7 +5,7 @@ use super::route::{Endpoint, Route};
 use super::segments::SegmentList;
 use super::span::Span;
 use super::{Direction, count_traffic};
-use crate::error::Result;
+use crate::error::{Result, try_with_capacity};
 use crate::framework::{Layout, Place};
 use crate::memory::{Allocation, Engine, Use, ordered};
 use crate::trace;
@@ -31,6 +31,7 @@ impl Piece<'_> {
 /// Gathers pieces whose destinations are apart into one list for each engine.
 struct Batch<'a> {
     direction: Direction,
+    native: &'a Arc<Engine>,
     lists: Vec<(&'a Arc<Engine>, SegmentList<'a>)>,
 }
 
@@ -47,7 +48,7 @@ impl<'a> Batch<'a> {
             return self.copy_alone(piece);
         }
         let is_host = piece.inner.place.host().is_some();
-        let engine = if is_host { Engine::native() } else { piece.allocation.engine() };
+        let engine = if is_host { self.native } else { piece.allocation.engine() };
         let index =
             self.lists.iter().position(|(other, _)| Arc::ptr_eq(other, engine)).unwrap_or_else(|| {
                 self.lists.push((engine, SegmentList::new()));
@@ -66,51 +67,59 @@ impl<'a> Batch<'a> {
 pub unsafe fn copy_batch(
     direction: Direction,
     uses: &[Use],
-    hosts: impl ExactSizeIterator<Item = usize> + Clone,
+    hosts: impl ExactSizeIterator<Item = usize>,
 ) -> Result {
     let total = |uses: &[Use]| uses.iter().map(|used| used.range.len()).sum();
     let _span = trace::span("transfer", total(uses), || "batch".into());
-    let pieces = uses.iter().zip(hosts).map(|(used, host)| {
+    let mut addresses = try_with_capacity(hosts.len())?;
+    addresses.extend(hosts);
+    let addresses = &addresses[..uses.len()];
+    let piece = move |index: usize| {
+        let used = &uses[index];
         // SAFETY: the caller vouches for its memory, and every copy is over on return.
-        let host = unsafe { Span::new(Layout::linear(Place::Host(host), used.range.len())) };
+        let host = unsafe { Span::new(Layout::linear(Place::Host(addresses[index]), used.range.len())) };
         Piece { allocation: used.allocation, inner: Span::of(used), host }
-    });
-    ordered(uses, None, || copy_pieces(direction, pieces))?;
-    for run in uses.chunk_by(|a, b| std::ptr::eq(a.allocation.pool(), b.allocation.pool())) {
+    };
+    ordered(uses, None, || copy_pieces(direction, uses.len(), piece))?;
+    let is_one_pool = |a: &Allocation, b: &Allocation| std::ptr::eq(a, b) || std::ptr::eq(a.pool(), b.pool());
+    for run in uses.chunk_by(|a, b| is_one_pool(a.allocation, b.allocation)) {
         let (dst, src) = direction.arrange::<Option<&Allocation>>(Some(run[0].allocation), None);
         count_traffic(dst, src, total(run));
     }
     Ok(())
 }
 
-fn copy_pieces<'a>(direction: Direction, pieces: impl ExactSizeIterator<Item = Piece<'a>> + Clone) -> Result {
-    let mut batch = Batch { direction, lists: Vec::new() };
-    if pieces.len() <= 2 {
-        return pieces.filter(|piece| piece.inner.size() > 0).try_for_each(|piece| batch.copy_alone(piece));
-    }
-    let mut trimmed = Trimmed::new(pieces.clone().map(|piece| {
-        let inner = piece.inner.place.comparable(&piece.allocation.engine().device.traits);
-        (direction.arrange(inner, piece.host.place).0, piece.inner.size())
-    }))?;
-    for (index, piece) in pieces.clone().enumerate().filter(|(_, piece)| piece.inner.size() > 0) {
-        if piece.overlaps_itself() {
-            // Its parts could overwrite each other's source. So it is copied whole, before all parts.
-            batch.copy_alone(piece)?;
-        } else if !trimmed.contains(index) {
-            batch.add(piece)?;
+fn copy_pieces<'a>(
+    direction: Direction,
+    count: usize,
+    piece_at: impl Fn(usize) -> Piece<'a> + Copy,
+) -> Result {
+    let mut batch = Batch { direction, native: Engine::native(), lists: Vec::new() };
+    let is_few = count <= 2;
+    let destination = move |index| {
+        let Piece { inner, host, .. } = piece_at(index);
+        (direction.arrange(inner.place, host.place).0, inner.size())
+    };
+    let traits = |index| &piece_at(index).allocation.engine().device.traits;
+    let trimmed = if is_few { Trimmed::default() } else { Trimmed::new(count, destination, traits)? };
+    for index in 0..count {
+        match piece_at(index) {
+            piece if piece.inner.size() == 0 => {}
+            // The parts of a piece that overlaps itself could overwrite each other's source. So it is
+            // copied whole, before the parts of later pieces.
+            piece if is_few || piece.overlaps_itself() => batch.copy_alone(piece)?,
+            _ if trimmed.contains(index) => {}
+            piece => batch.add(piece)?,
         }
     }
-    trimmed.parts.sort_unstable_by_key(|(index, _)| *index);
-    let mut parts = trimmed.parts.into_iter().peekable();
-    for (index, piece) in pieces.enumerate() {
-        while let Some((_, bytes)) = parts.next_if(|(owner, _)| *owner == index) {
-            if !piece.overlaps_itself() {
-                let (inner, host) = (piece.inner.slice(bytes.clone()), piece.host.slice(bytes));
-                batch.add(Piece { inner, host, ..piece })?;
-            }
-        }
-        if parts.peek().is_none() {
-            break;
+    for (index, bytes) in trimmed.parts {
+        let piece = piece_at(index);
+        if !piece.overlaps_itself() {
+            batch.add(Piece {
+                inner: piece.inner.slice(bytes.clone()),
+                host: piece.host.slice(bytes),
+                ..piece
+            })?;
         }
     }
     batch.lists.iter_mut().try_for_each(|(engine, list)| list.run(engine, direction))

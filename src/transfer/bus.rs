@@ -66,23 +66,27 @@ pub fn copy_by_driver(
     host: Span,
     may_bounce: bool,
 ) -> Result {
-    let result = engine.submit(None, |submission| {
-        let bounce = if may_bounce { bounce_buffer(submission, direction, host.size()) } else { None };
-        let copy_on_host = |dst: Span, src: Span| {
-            let (to, from) = (dst.place.address() as *mut u8, src.place.address() as *const u8);
-            // SAFETY: both are linear spans of host memory, of one size.
-            unsafe { to.copy_from_nonoverlapping(from, dst.extent[0]) };
-        };
-        if let (Some(bounce), Direction::In) = (bounce, direction) {
-            copy_on_host(bounce, host);
-        }
-        let (dst, src) = direction.arrange(device, bounce.unwrap_or(host));
-        within::copy_last(submission, dst, src)?;
-        if let (Some(bounce), Direction::Out) = (bounce, direction) {
-            copy_on_host(host, bounce);
-        }
-        Ok(())
-    });
+    let result = engine.submit(
+        None,
+        #[inline(always)]
+        |submission| {
+            let bounce = if may_bounce { bounce_buffer(submission, direction, host.size()) } else { None };
+            let copy_on_host = |dst: Span, src: Span| {
+                let (to, from) = (dst.place.address() as *mut u8, src.place.address() as *const u8);
+                // SAFETY: both are linear spans of host memory, of one size.
+                unsafe { to.copy_from_nonoverlapping(from, dst.extent[0]) };
+            };
+            if let (Some(bounce), Direction::In) = (bounce, direction) {
+                copy_on_host(bounce, host);
+            }
+            let (dst, src) = direction.arrange(device, bounce.unwrap_or(host));
+            within::copy_last(submission, dst, src)?;
+            if let (Some(bounce), Direction::Out) = (bounce, direction) {
+                copy_on_host(host, bounce);
+            }
+            Ok(())
+        },
+    );
     match result {
         Err(error) if error.status() == Status::Unsupported => {
             copy_staged(engine, None, direction, device, host)

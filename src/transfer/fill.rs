@@ -65,7 +65,7 @@ fn shortest(mut pattern: &[u8]) -> &[u8] {
 }
 
 /// If the driver refuses the pattern, `seed` fills the start and returns how much, which is then doubled.
-#[inline]
+#[inline(always)]
 fn fill_span(
     submission: &Submission,
     dst: Span,

@@ -66,7 +66,6 @@ fn state_of(engine: &Engine) -> &State {
 }
 
 /// Consecutive ranges of at most `step` bytes that make up `size`.
-#[inline]
 fn steps(size: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
     (0..size).step_by(step).map(move |start| start..size.min(start + step))
 }
@@ -224,7 +223,7 @@ impl<'a> Transfer<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn run_blocking(&self, uses: &[Use]) -> Result {
         ordered(uses, None, || self.route.run(None))
     }
@@ -329,40 +328,40 @@ pub unsafe fn copy_with_caller(
     host: usize,
     stream: Option<&Stream>,
 ) -> Result {
-    let (inner, size) = (Span::of(&used), used.range.len());
+    let size = used.range.len();
     // SAFETY: the caller vouches for its memory, and no work on it stays queued.
-    let outer = unsafe { Span::new(Layout::linear(Place::Host(host), size)) };
+    let outer = move || unsafe { Span::new(Layout::linear(Place::Host(host), size)) };
     // A small blocking copy needs no route, whose cost would show.
-    if stream.is_none() && inner.place.host().is_none() && (1..=bus::SMALL_COPY).contains(&size) {
+    if stream.is_none() && used.place().host().is_none() && (1..=bus::SMALL_COPY).contains(&size) {
         let (dst, src) = direction.arrange::<Option<&Allocation>>(Some(used.allocation), None);
-        let copy = || bus::copy_by_driver(used.allocation.engine(), direction, inner, outer, true);
+        let copy =
+            || bus::copy_by_driver(used.allocation.engine(), direction, Span::of(&used), outer(), true);
         let start = || ordered(std::slice::from_ref(&used), None, copy);
         return accounted(dst, src, size, || copy_name(dst, src), start);
     }
-    let (dst, src) = direction.arrange(Side::of(used), Side::callers(outer));
+    let (dst, src) = direction.arrange(Side::of(used), Side::callers(outer()));
     Transfer::new(dst, src).start(stream)
 }
 
 /// Between two ranges of one size.
 #[inline(always)]
 pub fn copy_linear(dst: Use, src: Use, stream: Option<&Stream>) -> Result {
-    let (to, from, size) = (Span::of(&dst), Span::of(&src), dst.range.len());
-    let engine = dst.allocation.engine();
-    // The commonest copy to queue needs no route, and a graph records it as it is.
-    if let Some(on) = stream.map(Stream::timeline)
-        && to.place.host().or(from.place.host()).is_none()
-        && on.is_on(&engine.context)
-        && Arc::ptr_eq(engine, src.allocation.engine())
-        && size > 0
-        && size == from.size()
-        && !within::may_overlap(engine, to, from)
-    {
-        assert_may_block();
-        let sides: [Option<&Allocation>; 2] = [Some(dst.allocation), Some(src.allocation)];
-        // SAFETY: both are spans of this size on this queue's device, and apart.
-        let start =
-            || ordered(&[src, dst], Some(on), || unsafe { on.queue().copy(to.place, from.place, size) });
-        return accounted(sides[0], sides[1], size, || copy_name(sides[0], sides[1]), start);
+    // The commonest copy to queue needs no route. A graph records it as it is, and it is no traffic.
+    if let Some(on) = stream.map(Stream::timeline) {
+        let (to, from, size) = (Span::of(&dst), Span::of(&src), dst.range.len());
+        let (allocation, pool): (&Allocation, _) = (dst.allocation, dst.allocation.pool());
+        if to.place.host().or(from.place.host()).is_none()
+            && std::ptr::eq(pool, src.allocation.pool())
+            && on.is_on(&pool.engine.context)
+            && (1..=from.size()).contains(&size)
+            && !within::may_overlap(&pool.engine, to, from)
+        {
+            assert_may_block();
+            let _span = trace::span("transfer", size, || copy_name(Some(allocation), Some(allocation)));
+            let (to, from) = (to.place, from.place);
+            // SAFETY: both are spans of this size on this queue's device, and apart.
+            return ordered(&[src, dst], Some(on), || unsafe { on.queue().copy(to, from, size) });
+        }
     }
     Transfer::new(Side::of(dst), Side::of(src)).start(stream)
 }

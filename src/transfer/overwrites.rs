@@ -1,7 +1,7 @@
 //! Which bytes of a batch's destinations a later piece overwrites, so that they need no copy.
 
 use crate::error::{Result, try_with_capacity};
-use crate::framework::Place;
+use crate::framework::{Place, Traits};
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
@@ -14,8 +14,6 @@ pub struct Trimmed {
     pub parts: Vec<(usize, Range<usize>)>,
 }
 
-/// A piece's destination. Sorting puts these in the order of memory.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Destination {
     /// None for host memory.
     buffer: Option<usize>,
@@ -25,10 +23,15 @@ struct Destination {
 }
 
 impl Trimmed {
-    /// Takes the place and size of each destination, in the batch's order.
-    pub fn new(destinations: impl ExactSizeIterator<Item = (Place, usize)> + Clone) -> Result<Self> {
-        let (mut trimmed, count) = (Self::default(), destinations.len());
-        let mut suspects = find_suspects(destinations)?;
+    /// `destination` gives the place and size for each index below `count`, which is not 0, and
+    /// `traits` those of its device.
+    pub fn new(
+        count: usize,
+        destination: impl Fn(usize) -> (Place, usize),
+        traits: impl Fn(usize) -> &'static Traits,
+    ) -> Result<Self> {
+        let mut trimmed = Self::default();
+        let mut suspects = find_suspects(count, destination, traits)?;
         if suspects.is_empty() {
             return Ok(trimmed);
         }
@@ -80,35 +83,40 @@ impl Trimmed {
     }
 }
 
-/// The destinations that start closer to another than the longest is long. Only those can overlap,
-/// and finding them takes only a sort of bare addresses, which is several times faster.
+/// The destinations that start closer to another than the longest is long. Only those can overlap.
+///
+/// Single words sort several times faster than places. So each key holds the low bits of an address
+/// above the piece's index. Addresses then lie on a circle, which at worst adds a suspect.
 fn find_suspects(
-    destinations: impl ExactSizeIterator<Item = (Place, usize)> + Clone,
+    count: usize,
+    destination: impl Fn(usize) -> (Place, usize),
+    traits: impl Fn(usize) -> &'static Traits,
 ) -> Result<Vec<Destination>> {
-    let (mut starts, mut longest) = (try_with_capacity(destinations.len())?, 0);
-    for (place, size) in destinations.clone() {
-        starts.push(place.address());
+    let index_bits = count.ilog2() + 1;
+    let index_mask = (1 << index_bits) - 1;
+    let (mut keys, mut longest) = (try_with_capacity(count)?, 0);
+    keys.extend((0..count).map(|index| {
+        let (place, size) = destination(index);
         longest = longest.max(size);
-    }
-    starts.sort_unstable();
-    let close_pairs = || starts.windows(2).filter(|pair| pair[1] - pair[0] < longest);
-    let pairs = close_pairs().count();
-    if pairs == 0 {
-        return Ok(Vec::new());
-    }
-    // Where many are close, looking each one up would cost more than it saves.
-    let suspects_all = pairs > starts.len() / 16;
-    let close: Vec<usize> =
-        if suspects_all { Vec::new() } else { close_pairs().flatten().copied().collect() };
-    let mut suspects = try_with_capacity(if suspects_all { starts.len() } else { close.len() })?;
-    for (index, (place, size)) in destinations.enumerate() {
-        if size > 0 && (suspects_all || close.binary_search(&place.address()).is_ok()) {
-            let (buffer, start) = match place {
+        place.address() << index_bits | index
+    }));
+    keys.sort_unstable();
+    let is_close = |low: usize, high: usize| (high | index_mask).wrapping_sub(low) >> index_bits < longest;
+    let mut suspects = Vec::new();
+    let mut is_near_previous = is_close(keys[count - 1], keys[0]);
+    for (position, key) in keys.iter().enumerate() {
+        let is_near_next = is_close(*key, *keys.get(position + 1).unwrap_or(&keys[0]));
+        if is_near_previous || is_near_next {
+            let index = key & index_mask;
+            let (place, size) = destination(index);
+            let (buffer, start) = match place.comparable(traits(index)) {
                 Place::Host(address) => (None, address),
                 Place::Device { buffer, offset } => (Some(buffer), offset),
             };
+            suspects.try_reserve(1).map_err(|_| error!(OutOfMemory, "no host memory for {count} pieces"))?;
             suspects.push(Destination { buffer, start, end: start + size, index });
         }
+        is_near_previous = is_near_next;
     }
     Ok(suspects)
 }
@@ -116,21 +124,29 @@ fn find_suspects(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::framework::native;
     use proptest::prelude::*;
     use std::collections::BTreeMap;
+    use std::sync::LazyLock;
+
+    /// A device whose buffers are apart, whatever their numbers.
+    static UNDIVIDED: LazyLock<Traits> =
+        LazyLock::new(|| Traits { is_divisible: false, ..native::device().traits });
 
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
         fn each_byte_is_written_once_by_its_last_piece(
-            pieces in prop::collection::vec((0..3usize, 0..20_000usize, 0..24usize), 0..120),
+            pieces in prop::collection::vec((0..3usize, 0..20_000usize, 0..24usize), 1..120),
+            // The second base puts the pieces around a point where their keys wrap.
+            base in prop::sample::select(vec![0, (1 << 63) - 100]),
             room in prop::sample::select(vec![8, 200, 20_000]),
         ) {
             let place = |(buffer, offset, size): &(usize, usize, usize)| match buffer {
-                0 => (Place::Host(offset % room), *size),
-                _ => (Place::Device { buffer: *buffer, offset: offset % room }, *size),
+                0 => (Place::Host(base + offset % room), *size),
+                _ => (Place::Device { buffer: *buffer, offset: base + offset % room }, *size),
             };
-            let trimmed = Trimmed::new(pieces.iter().map(place)).unwrap();
+            let trimmed = Trimmed::new(pieces.len(), |index| place(&pieces[index]), |_| &UNDIVIDED).unwrap();
             let bytes_of = |(index, bytes): (usize, Range<usize>)| {
                 let start = place(&pieces[index]).0;
                 bytes.map(move |byte| (start.after(byte), (index, byte)))
@@ -146,8 +162,8 @@ mod tests {
 
     #[test]
     fn one_repeated_destination_leaves_the_other_pieces_whole() {
-        let rows = (0..20_000).map(|row: usize| (Place::Host(if row == 15_000 { 7 } else { row } * 64), 64));
-        let trimmed = Trimmed::new(rows).unwrap();
+        let row = |row: usize| (Place::Host(if row == 15_000 { 7 } else { row } * 64), 64);
+        let trimmed = Trimmed::new(20_000, row, |_| &UNDIVIDED).unwrap();
         assert_eq!(Vec::from_iter((0..20_000).filter(|row| trimmed.contains(*row))), [7, 15_000]);
         assert_eq!(trimmed.parts, [(15_000, 0..64)]);
     }

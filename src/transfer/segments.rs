@@ -48,10 +48,15 @@ impl<'a> SegmentList<'a> {
     /// Adds a copy between two linear spans.
     #[inline(always)]
     pub fn push(&mut self, inner: Span<'a>, host: Span<'a>) {
-        let before = self.size();
-        for bytes in super::steps(inner.extent[0].min(host.extent[0]), LONGEST_SEGMENT) {
-            let (inner, host) = (inner.place.after(bytes.start), host.place.address() + bytes.start);
-            self.0.push(Segment { inner, host, end: before + bytes.end });
+        let (before, size, mut start) = (self.size(), inner.extent[0].min(host.extent[0]), 0);
+        while start < size {
+            let end = size.min(start + LONGEST_SEGMENT);
+            self.0.push(Segment {
+                inner: inner.place.after(start),
+                host: host.place.address() + start,
+                end: before + end,
+            });
+            start = end;
         }
     }
 

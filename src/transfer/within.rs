@@ -10,7 +10,7 @@ use crate::memory::{Engine, Submission};
 const SCRATCH_STEP: usize = 32 << 20;
 
 /// Whether the stretches of an engine's memory that two boxes cover share a byte.
-#[inline]
+#[inline(always)]
 pub fn may_overlap(engine: &Engine, a: Span, b: Span) -> bool {
     let start = |span: Span| span.place.comparable(&engine.device.traits);
     start(a).overlaps(a.span(), start(b), b.span())
@@ -75,7 +75,7 @@ pub fn copy_last(submission: &Submission, dst: Span, src: Span) -> Result {
 }
 
 /// Like `copy_last`, but as if all of the source were read before the destination is written.
-#[inline]
+#[inline(always)]
 pub fn copy_overlapping(submission: &Submission, dst: Span, src: Span) -> Result {
     let is_memmove = dst.is_linear() && dst.place.host().is_some();
     if is_memmove || !may_overlap(submission.engine, dst, src) {

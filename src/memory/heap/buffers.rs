@@ -155,7 +155,6 @@ impl Heap {
     }
 
     /// Frees a whole buffer to the driver, which itself keeps it for any work that still uses it.
-    #[allow(dead_code)]
     pub fn discard(&self, location: Location) {
         assert!(location.arena == WHOLE, "a range of a slab cannot be discarded");
         self.release(location.address, WaitMode::Poll);

@@ -54,7 +54,6 @@ impl Heap {
 
     /// Frees memory that streams unknown to the library may use until `points` are over. No next owner
     /// inherits that wait.
-    #[allow(dead_code)]
     pub fn quarantine(&self, location: Location, size: usize, mut points: Points) {
         let first = points.pop().unwrap_or(Point::NONE);
         self.defer(location, size.max(SMALLEST_QUARANTINE_CHARGE), first, points);
