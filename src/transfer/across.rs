@@ -66,10 +66,11 @@ fn over_bridge(dst: &Endpoint, src: &Endpoint) -> Result<bool> {
         // SAFETY: the lock keeps the bridge until the blocking submission is over.
         let buffer = unsafe { Span::new(Layout::linear(place, *size)) };
         endpoint.engine.submit(None, |submission| {
+            if !is_imported {
+                return copy_packed(submission, direction, endpoint.span, packed, buffer);
+            }
             // SAFETY: the buffer was imported into this submission's context.
-            let hold = |hold| {
-                if is_imported { unsafe { submission.queue.hold_import(place, hold) } } else { Ok(()) }
-            };
+            let hold = |hold| unsafe { submission.queue.hold_import(place, hold) };
             hold(true)?;
             copy_packed(submission, direction, endpoint.span, packed, buffer).and(hold(false))
         })
