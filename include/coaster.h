@@ -385,8 +385,9 @@ co_status co_alloc(struct co_backend backend, size_t size, struct co_mem *out);
 // Like `co_alloc`, with `CO_MEM_PINNED` or `CO_MEM_UNINITIALIZED` in `flags`.
 co_status co_alloc_with(struct co_backend backend, size_t size, uint32_t flags, struct co_mem *out);
 
-// Frees memory or a view, or ends a loan. Work that uses it runs on; only for memory that was
-// adopted from the caller does this wait.
+// Frees memory or a view, or ends a loan. Work that uses it runs on; this waits only where bytes go
+// back to the caller, as adopted memory or a loan of an import does. If they cannot be written back,
+// it says so, and the handle is freed all the same.
 co_status co_free(struct co_mem mem);
 
 // A handle for a range of `mem`, which keeps it alive. Free it with `co_free`.
@@ -491,6 +492,9 @@ co_status co_mem_as_native(struct co_mem mem, co_access access, void **pointer);
 // What the caller then queues with it on that stream (for `CO_BLOCKING`, the legacy default stream)
 // comes before later library calls. After queueing library work on the memory on another stream,
 // ask again.
+//
+// For a kernel in a graph, ask during the capture, on the capturing stream. The graph then keeps the
+// memory alive, and its replays are ordered with the library's work.
 co_status co_mem_as_cuda(struct co_mem mem, co_access access, struct co_stream stream, void **device_pointer);
 
 // Like `co_mem_as_cuda`, for a `cl_mem`, which may be larger than the memory. With `CO_BLOCKING`,
@@ -503,8 +507,8 @@ co_status co_mem_as_opencl(struct co_mem mem, co_access access, struct co_stream
 co_status co_mem_into_raw(struct co_mem mem, struct co_raw *out);
 
 // Adopts memory of the caller's: host memory on any backend, or memory of the backend's own
-// context. `stream` is where the caller works on it, as in `co_mem_as_cuda`. Work is ordered within
-// one adoption, so adopt a range once and make views of it.
+// context. `stream` is where the caller works on it, as in `co_mem_as_cuda`. Adoptions of the
+// same bytes are ordered against each other.
 co_status co_mem_from_raw(struct co_backend backend,
                           const struct co_raw *raw,
                           struct co_stream stream,
@@ -514,8 +518,8 @@ co_status co_mem_from_raw(struct co_backend backend,
 co_status co_stream_as_raw(struct co_stream stream, void **out);
 
 // Borrows a `CUstream` or `cl_command_queue`, which must outlive the handle. CUDA's legacy stream
-// (null or 1) is accepted. Its per-thread stream, a stream under graph capture and an out-of-order
-// queue are `CO_ERR_UNSUPPORTED`.
+// (null or 1) is accepted. Its per-thread stream and an out-of-order queue are
+// `CO_ERR_UNSUPPORTED`.
 co_status co_stream_from_raw(struct co_backend backend, void *raw, struct co_stream *out);
 
 // Gives the `CUcontext` or `cl_context` of the backend's first device.
@@ -555,15 +559,19 @@ co_status co_tensor_acquire(struct co_tensor tensor,
 co_status co_tensor_prefetch(struct co_tensor tensor, struct co_backend backend);
 
 // Starts to take the bytes off `backend`, and returns. Those that have no other copy go to the host.
-// Bytes on loan there are `CO_ERR_BUSY`.
+// Bytes on loan there, or held by a graph, are `CO_ERR_BUSY`. An import cannot leave the backend
+// whose memory it is: that is `CO_ERR_UNSUPPORTED`.
 co_status co_tensor_evict(struct co_tensor tensor, struct co_backend backend);
 
 // Tells the library more about the tensor's bytes, with the bits of `co_advice`. Advice lasts for
 // as long as the bytes do, and does nothing where it does not apply.
 co_status co_tensor_advise(struct co_tensor tensor, uint32_t advice);
 
-// Exports a loan on `backend`, which its deleter ends. `stream` is the consumer's, as in
-// `co_mem_as_cuda`. `CO_READ` sets the read-only flag.
+// Exports a loan on `backend`, which its deleter ends. `CO_READ` sets the read-only flag.
+//
+// `stream` is the consumer's; on CUDA, `CO_BLOCKING` stands for the legacy default stream. For as long
+// as the export lives, library work on its bytes waits for that stream, which then waits for the work.
+// On host memory, a call is done with those bytes when it returns.
 co_status co_tensor_to_dlpack(struct co_tensor tensor,
                               struct co_backend backend,
                               co_access access,
@@ -571,8 +579,11 @@ co_status co_tensor_to_dlpack(struct co_tensor tensor,
                               struct DLManagedTensorVersioned **out);
 
 // Imports host memory, or memory of the backend's device, without a copy. `stream` is the
-// producer's. Strides that are not dense are `CO_ERR_UNSUPPORTED`. When the deleter runs, the
-// producer's memory holds the latest bytes.
+// producer's, and is ordered as in `co_tensor_to_dlpack`. Strides that are not dense are
+// `CO_ERR_UNSUPPORTED`.
+//
+// The import is live: the producer may use its memory whenever no loan is open, and finds the
+// library's writes there when a loan or a launch has ended. A prefetch starts the next loan.
 co_status co_tensor_from_dlpack(struct DLManagedTensorVersioned *managed,
                                 struct co_backend backend,
                                 struct co_stream stream,

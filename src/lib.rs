@@ -30,6 +30,8 @@ mod transfer;
 
 mod tensor;
 
+mod mem;
+
 mod kernel;
 
 mod backend;

@@ -194,6 +194,7 @@ static co_tensor new_slow_to_evict(const target *t) {
   co_tensor tensor;
   OK(co_tensor_from_dlpack(managed, new_host()->backend, CO_BLOCKING, &tensor));
   OK(co_tensor_advise(tensor, CO_ADVICE_EXCLUSIVE));
+  OK(co_tensor_advise(tensor, CO_ADVICE_EXCLUSIVE));
   write_tensor(own_tensor(tensor), t->backend, noise(8 * KIB, 1));
   return tensor;
 }

@@ -122,7 +122,9 @@ TEST_FAULT_IN(strided_in, STRIDED, true)
 TEST_FAULT_IN(strided_out, STRIDED, false)
 TEST_FAULT_IN(queued_sync_in, ON_STREAM, true)
 
-/* The handle goes at once, and the block must not be reused under the copy. */
+static void free_copied_memory(void *argument) { OK(co_free(((host_copy *)argument)->mem)); }
+
+/* The free may wait for the copy, and the block must not be reused under it. */
 TEST_ON(ON_NATIVE, memory_freed_during_a_page_fault_is_not_reused) {
   foreach (size_t, size, 4 * KIB, LARGE) {
     slow_page *page = new_slow_page(noise(size, 1), size);
@@ -130,11 +132,12 @@ TEST_ON(ON_NATIVE, memory_freed_during_a_page_fault_is_not_reused) {
     *stuck = (host_copy){PLAIN, true, new_mem(t->backend, size), CO_BLOCKING, memory_around(page), size};
     side_call *call = start_side_call(run_host_copy, stuck);
     await_fault(page);
-    PASSES(page, co_free(stuck->mem));
+    side_call *freeing = start_side_call(free_copied_memory, stuck);
     co_mem next = new_mem_holding(t->backend, noise(size, 2), size);
     CHECK(!is_released(page));
     release_page(page);
     finish_side_call(call);
+    finish_side_call(freeing);
     CHECK_MEM(next, 0, noise(size, 2), size);
   }
 }

@@ -1,12 +1,10 @@
-//! What a `co_backend` owns, and what a `co_mem` holds.
+//! What a `co_backend` owns.
 #![allow(unsafe_code)]
 
-mod mem;
 mod report;
 mod selection;
 
-pub use mem::Mem;
-pub use report::{Listed, report};
+pub use report::report;
 pub use selection::{Selection, list_devices};
 
 use crate::error::Result;
@@ -31,14 +29,18 @@ impl BackendDevice {
         self.node.get_or_try_init(|| {
             let context = self.borrowed.map_or_else(|| self.device.start(), Ok)?;
             // SAFETY: the device's own context stays for good, and the caller vouched for a borrowed one.
-            Ok(MemoryNode::new(unsafe { Engine::open(self.device, context) }?, self.limit))
+            Ok(MemoryNode::new(
+                unsafe { Engine::open(self.device, context) }?,
+                self.limit,
+                self.borrowed.is_some(),
+            ))
         })
     }
 }
 
 impl Drop for BackendDevice {
     fn drop(&mut self) {
-        self.node.get().inspect(|node| node.close(self.borrowed.is_some()));
+        self.node.get().inspect(|node| node.orphan());
     }
 }
 

@@ -4,14 +4,10 @@ use super::arguments::{Out, check_reserved, list, reference, write_list};
 use super::constants::*;
 use super::guard;
 use super::handles::*;
-use crate::backend::{Backend, Listed, Mem, Selection, report};
+use crate::backend::{Backend, Selection, report};
 use crate::error::Result;
-use crate::memory::Pool;
-use crate::sync::Backoff;
-use crate::tensor::{Backing, MemoryNode, Operand};
-use std::collections::HashSet;
+use crate::tensor::MemoryNode;
 use std::ffi::c_char;
-use std::sync::Arc;
 
 /// A backend holds the matching devices of one platform: the first with a matching GPU, else the
 /// first with any match. `devices` with `device_type` or `platforms` is `CO_ERR_CONFLICTING_CONFIG`.
@@ -149,32 +145,6 @@ pub unsafe extern "C" fn co_backend_get_stats(backend: co_backend, out: *mut co_
     })
 }
 
-/// The allocations of `pool` that memory handles hold, each once. It takes no reference to any, which
-/// would make a `co_free` on another thread leave its work to this one.
-fn memory_of(pool: &Pool) -> Vec<Listed> {
-    let mut seen = HashSet::new();
-    let entry = |handle| {
-        let mut backoff = Backoff::default();
-        loop {
-            match MEMS.lock(handle).ok()?.value() {
-                Mem::Bare(block) if std::ptr::eq(block.pool(), pool) => {
-                    return Some(Listed::unlabelled(block.size, block.space));
-                }
-                Mem::Shared(Operand { backing: Backing::Allocation(held), .. })
-                    if std::ptr::eq(held.pool(), pool) =>
-                {
-                    if let Some(entry) = Listed::try_of(held) {
-                        return seen.insert(Arc::as_ptr(held)).then_some(entry);
-                    }
-                }
-                _ => return None,
-            }
-            backoff.pause();
-        }
-    };
-    MEMS.handles().filter_map(entry).collect()
-}
-
 /// The statistics and every live allocation with its label, as JSON. Like `snprintf`, it writes at
 /// most `capacity` bytes with the terminator, and `length` gets the whole length without it.
 #[unsafe(no_mangle)]
@@ -191,8 +161,7 @@ pub unsafe extern "C" fn co_backend_report(
             InvalidArgument,
             "out is null, with a capacity of {capacity}"
         );
-        let text =
-            report(&backend, backend.started_node().map(|node| memory_of(&node.pool)).unwrap_or_default());
+        let text = report(&backend);
         if let Some(room) = capacity.checked_sub(1) {
             let size = room.min(text.len());
             // SAFETY: the caller vouches for `capacity` bytes.

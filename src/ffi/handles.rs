@@ -1,11 +1,12 @@
 //! The handle types, and the registries behind them.
 
-use crate::backend::{Backend, Mem};
+use crate::backend::Backend;
 use crate::error::{Result, Status};
 use crate::kernel::{Kernel, Program};
-use crate::registry::{Handle, Kind, Registry, SharedRegistry};
+use crate::mem::{self, Held, Operand};
+use crate::registry::{Handle, Kind, SharedRegistry};
 use crate::stream::{Event, Stream};
-use crate::tensor::{Held, MemoryNode, Operand, Tensor};
+use crate::tensor::{MemoryNode, Tensor};
 use std::sync::Arc;
 
 /// A device. It keeps one handle for the life of the process.
@@ -71,7 +72,6 @@ pub(super) struct NodeStream {
 }
 
 pub(super) static BACKENDS: SharedRegistry<Backend, { Kind::Backend as u8 }> = SharedRegistry::new();
-pub(super) static MEMS: Registry<Mem, { Kind::Mem as u8 }> = Registry::new();
 pub(super) static STREAMS: SharedRegistry<NodeStream, { Kind::Stream as u8 }> = SharedRegistry::new();
 pub(super) static EVENTS: SharedRegistry<Event, { Kind::Event as u8 }> = SharedRegistry::new();
 pub(super) static TENSORS: SharedRegistry<Tensor, { Kind::Tensor as u8 }> = SharedRegistry::new();
@@ -91,19 +91,14 @@ impl co_backend {
 }
 
 impl co_mem {
-    #[inline(always)]
+    #[inline]
     pub(super) fn operand(self) -> Result<Operand> {
-        Ok(MEMS.lock(Handle(self.id))?.value().operand(Handle(self.id)).clone())
-    }
-
-    #[inline(always)]
-    pub(super) fn hold(self) -> Result<Held> {
-        self.operand().map(|operand| operand.hold(false))
+        mem::operand(Handle(self.id))
     }
 
     #[inline]
-    pub(super) fn register(operand: Operand) -> Result<Self> {
-        MEMS.insert(Mem::Shared(operand)).map(|handle| Self { id: handle.0 })
+    pub(super) fn hold(self) -> Result<Held> {
+        self.operand()?.hold(false)
     }
 }
 

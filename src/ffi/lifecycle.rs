@@ -1,8 +1,8 @@
 //! What happens when the process exits, after the program's own exit handlers.
 
 use super::handles::*;
-use crate::backend::Mem;
 use crate::error::catch_panic;
+use crate::mem;
 use crate::registry::{Handle, kind_name};
 use crate::sys::process;
 use crate::trace;
@@ -23,14 +23,8 @@ fn labelled(description: String, label: Option<Box<str>>) -> String {
 }
 
 fn describe_memory(handle: Handle) -> Option<String> {
-    let mut entry = MEMS.lock(handle).ok()?;
-    let operand = match entry.value() {
-        Mem::Bare(block) => return Some(format!(": {} bytes on {}", block.size, block.pool().engine.device)),
-        Mem::Shared(operand) => operand.clone(),
-    };
-    drop(entry);
-    let device = operand.peek(|view| view.allocation.engine().device);
-    Some(labelled(format!(": {} bytes on {device}", operand.size), operand.label()))
+    let mem::Description { size, device, .. } = mem::describe(handle).ok()?;
+    Some(labelled(format!(": {size} bytes on {device}"), mem::operand(handle).ok()?.label()))
 }
 
 fn list_leaks() {
@@ -45,7 +39,7 @@ fn list_leaks() {
         }
     };
     list(&mut BACKENDS.handles(), &|handle| Some(format!(" on {}", BACKENDS.find(handle)?.device())));
-    list(&mut MEMS.handles(), &describe_memory);
+    list(&mut mem::handles(), &describe_memory);
     list(&mut TENSORS.handles(), &|handle| {
         let tensor = TENSORS.find(handle)?;
         Some(labelled(format!(": {} bytes, shape {:?}", tensor.range.len(), tensor.shape), tensor.label()))

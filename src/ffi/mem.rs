@@ -4,9 +4,9 @@ use super::arguments::{Out, check_flags, utf8};
 use super::constants::*;
 use super::guard;
 use super::handles::*;
-use crate::backend::Mem;
 use crate::error::Result;
-use crate::framework::{Device, Space};
+use crate::framework::Space;
+use crate::mem;
 use crate::memory::Request;
 use crate::registry::Handle;
 use std::ffi::c_char;
@@ -31,7 +31,7 @@ pub(super) fn space_of(flags: u32) -> Space {
 
 #[inline(never)]
 fn allocate_anyhow(backend: co_backend, request: Request) -> Result<Handle> {
-    MEMS.insert(Mem::Bare(backend.node()?.allocate(request)?))
+    mem::register_block(backend.node()?.allocate(request)?)
 }
 
 /// Allocates memory that reads as zeros. If the backend is full, tensors are evicted to make room.
@@ -58,56 +58,38 @@ fn allocate(backend: co_backend, size: usize, flags: u32, out: *mut co_mem) -> c
         check_flags(flags, PINNED | UNINITIALIZED)?;
         let request = Request { size, space: space_of(flags), is_zeroed: flags & UNINITIALIZED == 0 };
         let at_once = BACKENDS.with(Handle(backend.id), |backend, shard| {
-            let (node, mut vacancy) = (backend.started_node()?, MEMS.vacancy(shard).ok()?);
-            let block = node.pool.allocate_in(vacancy.shard(), request)?;
-            Some(vacancy.fill(Mem::Bare(block)))
+            mem::allocate_in(shard, backend.started_node()?, request)
         });
         out.set(co_mem { id: at_once.flatten().map_or_else(|| allocate_anyhow(backend, request), Ok)?.0 })
     })
 }
 
-/// Frees memory or a view, or ends a loan. Work that uses it runs on; only for memory that was
-/// adopted from the caller does this wait.
+/// Frees memory or a view, or ends a loan. Work that uses it runs on; this waits only where bytes go
+/// back to the caller, as adopted memory or a loan of an import does. If they cannot be written back,
+/// it says so, and the handle is freed all the same.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_free(mem: co_mem) -> co_status {
-    guard(|| free(mem.id, |handle| MEMS.lock(handle).map(|entry| Mem::free(entry, handle))))
+    guard(|| free(mem.id, mem::free))
 }
 
 /// A handle for a range of `mem`, which keeps it alive. Free it with `co_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_mem_view(mem: co_mem, offset: usize, size: usize, out: *mut co_mem) -> co_status {
-    guard(|| {
-        let (operand, out) = (mem.operand()?, Out::new(out, "out")?);
-        out.set(co_mem::register(operand.narrowed(offset, size)?)?)
-    })
+    guard(|| Out::new(out, "out")?.set(co_mem { id: mem::view(Handle(mem.id), offset, size)?.0 }))
 }
 
 /// Describes memory, a view or a loan.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_mem_get_info(mem: co_mem, out: *mut co_mem_info) -> co_status {
-    let info = |device: &Device, flags, size| co_mem_info {
-        device: co_device::of(device),
-        framework: FRAMEWORKS.encode(Some(device.framework)),
-        flags,
-        size,
-        reserved: [0; 8],
-    };
     guard(|| {
-        let bare = match MEMS.lock(Handle(mem.id))?.value() {
-            Mem::Bare(block) => {
-                Some(info(block.pool().engine.device, flags_of(block.space, false), block.size))
-            }
-            Mem::Shared(_) => None,
-        };
-        let shared = || {
-            let view = mem.hold()?;
-            Ok(info(
-                view.allocation.engine().device,
-                flags_of(view.allocation.space, view.is_read_only),
-                view.size,
-            ))
-        };
-        Out::new(out, "out")?.set(bare.map_or_else(shared, Ok)?)
+        let mem::Description { device, space, size, is_read_only } = mem::describe(Handle(mem.id))?;
+        Out::new(out, "out")?.set(co_mem_info {
+            device: co_device::of(device),
+            framework: FRAMEWORKS.encode(Some(device.framework)),
+            flags: flags_of(space, is_read_only),
+            size,
+            reserved: [0; 8],
+        })
     })
 }
 

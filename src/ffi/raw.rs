@@ -8,14 +8,12 @@ use super::mem::{flags_of, space_of};
 use crate::backend::Backend;
 use crate::error::Result;
 use crate::framework::{Framework, Place};
-use crate::memory::{Access, Allocation, Use};
+use crate::mem::{self, Adoption};
+use crate::memory::{Release, View};
 use crate::registry::Handle;
-use crate::stream::Stream;
 use crate::sys::process::Entrusted;
-use crate::tensor::{Backing, MemoryNode, Operand};
-use crate::transfer::check_stream;
+use crate::tensor::MemoryNode;
 use std::ffi::c_void;
-use std::sync::Arc;
 
 /// Owned memory outside the registry. Its holder calls `release(owner)`, if that is not null, once.
 /// The library does so after the last use has finished, with no lock held.
@@ -43,44 +41,13 @@ pub unsafe extern "C" fn co_mem_as_native(
 ) -> co_status {
     guard(|| {
         let (out, access) = (Out::new(pointer, "pointer")?, ACCESSES.decode(access)?);
-        let at_once = MEMS.lock(Handle(mem.id))?.value().try_as_native(access);
-        out.set(at_once.map_or_else(|| host_address(mem, access), Ok)? as _)
+        out.set(mem::as_native(Handle(mem.id), access)? as _)
     })
 }
 
 #[inline(never)]
-fn host_address(mem: co_mem, access: Access) -> Result<usize> {
-    let operand = mem.operand()?;
-    operand.peek(|view| {
-        let device = view.allocation.engine().device;
-        ensure!(view.place().host().is_some(), WrongBackend, "the memory is on {device}, not on the host");
-        view.all(access).map(drop)
-    })?;
-    let view = operand.hold(true);
-    view.all(access)?.wait().map(|()| if view.size == 0 { 0 } else { view.place().address() })
-}
-
-#[inline(never)]
-fn lend(framework: Framework, mem: co_mem, access: Access, stream: co_stream) -> Result<usize> {
-    let (handle, stream, operand) = (Handle(mem.id), stream.or_blocking()?, mem.operand()?);
-    operand.peek(|view| {
-        let device = view.allocation.engine().device;
-        ensure!(
-            device.framework == framework,
-            WrongBackend,
-            "the memory is on {device}, not on {}",
-            framework.name()
-        );
-        check_stream(stream.get(), &[view.all(access)?])
-    })?;
-    let view = operand.hold(true);
-    let used = view.all(access)?;
-    let raw = used
-        .expose(handle)
-        .and_then(|raw| used.begin_raw_use(handle, stream.get().map(Stream::timeline)).map(|()| raw));
-    // Last, so that a `co_free` that races with this call cannot leave the use open.
-    let noted = MEMS.lock(handle).map(|mut entry| entry.value().operand(handle).is_in_raw_use = true);
-    noted.inspect_err(|_| view.allocation.end_raw_use(handle, used.range.clone())).and(raw)
+fn as_device(framework: Framework, mem: co_mem, access: co_access, stream: co_stream) -> Result<usize> {
+    mem::as_device(framework, Handle(mem.id), ACCESSES.decode(access)?, stream.or_blocking()?.get())
 }
 
 /// Gives the device pointer of CUDA or pinned memory, valid until `co_free`; null for size 0.
@@ -89,6 +56,9 @@ fn lend(framework: Framework, mem: co_mem, access: Access, stream: co_stream) ->
 /// What the caller then queues with it on that stream (for `CO_BLOCKING`, the legacy default stream)
 /// comes before later library calls. After queueing library work on the memory on another stream,
 /// ask again.
+///
+/// For a kernel in a graph, ask during the capture, on the capturing stream. The graph then keeps the
+/// memory alive, and its replays are ordered with the library's work.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_mem_as_cuda(
     mem: co_mem,
@@ -97,14 +67,11 @@ pub unsafe extern "C" fn co_mem_as_cuda(
     device_pointer: *mut *mut c_void,
 ) -> co_status {
     guard(|| {
-        let (out, access) = (Out::new(device_pointer, "device_pointer")?, ACCESSES.decode(access)?);
-        let mut entry = MEMS.lock(Handle(mem.id))?;
-        let (slot, shard) = entry.parts();
-        let at_once = STREAMS
-            .peek(Handle(stream.id), shard)
-            .and_then(|held| slot.try_as_cuda(access, held.stream.timeline(), shard));
-        drop(entry);
-        out.set(at_once.map_or_else(|| lend(Framework::Cuda, mem, access, stream), Ok)? as _)
+        let out = Out::new(device_pointer, "device_pointer")?;
+        let at_once = mem::try_as_cuda(Handle(mem.id), ACCESSES.decode(access)?, |shard| {
+            STREAMS.peek(Handle(stream.id), shard).map(|held| held.stream.timeline())
+        });
+        out.set(at_once.map_or_else(|| as_device(Framework::Cuda, mem, access, stream), Ok)? as _)
     })
 }
 
@@ -118,25 +85,12 @@ pub unsafe extern "C" fn co_mem_as_opencl(
     stream: co_stream,
     cl_mem: *mut *mut c_void,
 ) -> co_status {
-    guard(|| {
-        Out::new(cl_mem, "cl_mem")?.set(lend(Framework::OpenCl, mem, ACCESSES.decode(access)?, stream)? as _)
-    })
+    guard(|| Out::new(cl_mem, "cl_mem")?.set(as_device(Framework::OpenCl, mem, access, stream)? as _))
 }
 
 unsafe extern "C" fn release_exported(owner: *mut c_void) {
     // SAFETY: the holder calls this once, with what `co_mem_into_raw` gave it.
-    unsafe { Entrusted::<Operand>::give_back(owner.cast()) }
-}
-
-/// The allocation, if `holders` references to it are all that there are.
-fn sole_allocation(operand: &Operand, holders: usize) -> Result<&Arc<Allocation>> {
-    let Backing::Allocation(allocation) = &operand.backing else {
-        return Err(error!(Busy, "the memory is a tensor's loan"));
-    };
-    ensure!(!operand.is_view, Busy, "the memory is a view");
-    let others = Arc::strong_count(allocation).saturating_sub(holders);
-    ensure!(others == 0, Busy, "{others} views or calls in progress still use the memory");
-    Ok(allocation)
+    unsafe { Entrusted::<View>::give_back(owner.cast()) }
 }
 
 /// Waits for the memory's work and hands it over; the handle becomes stale. A view, memory with
@@ -144,30 +98,20 @@ fn sole_allocation(operand: &Operand, holders: usize) -> Result<&Arc<Allocation>
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_mem_into_raw(mem: co_mem, out: *mut co_raw) -> co_status {
     guard(|| {
-        let (handle, operand, out) = (Handle(mem.id), mem.operand()?, Out::new(out, "out")?);
-        let allocation = sole_allocation(&operand, 2)?;
-        Use { allocation, range: 0..allocation.size, access: Access::ReadWrite }.wait()?;
-        let mut entry = MEMS.lock(handle)?;
-        sole_allocation(&operand, 2)?;
-        let is_in_raw_use = entry.value().operand(handle).is_in_raw_use;
-        let (slot, shard) = entry.remove();
-        drop(shard);
-        drop(slot);
-        if is_in_raw_use {
-            allocation.end_raw_use(handle, 0..allocation.size);
-        }
-        let is_host = allocation.place.host().is_some();
+        let out = Out::new(out, "out")?;
+        let view = mem::take(Handle(mem.id))?;
+        let (place, device) = (view.place(), view.allocation.engine().device);
         out.set(co_raw {
-            framework: FRAMEWORKS.encode(Some(if is_host {
+            framework: FRAMEWORKS.encode(Some(if place.host().is_some() {
                 Framework::Native
             } else {
-                allocation.engine().device.framework
+                device.framework
             })),
-            flags: flags_of(allocation.space, operand.is_read_only),
-            data: if allocation.size == 0 { 0 } else { allocation.place.address() } as _,
-            size: allocation.size,
+            flags: flags_of(view.allocation.space, view.is_read_only),
+            data: if view.size == 0 { 0 } else { place.address() } as _,
+            size: view.size,
             release: Some(release_exported),
-            owner: Box::into_raw(Entrusted::new(operand.clone())).cast(),
+            owner: Box::into_raw(Entrusted::new(view)).cast(),
             reserved: [0; 2],
         })
     })
@@ -195,8 +139,8 @@ fn locate(raw: &co_raw, node: &MemoryNode) -> Result<Place> {
 }
 
 /// Adopts memory of the caller's: host memory on any backend, or memory of the backend's own
-/// context. `stream` is where the caller works on it, as in `co_mem_as_cuda`. Work is ordered within
-/// one adoption, so adopt a range once and make views of it.
+/// context. `stream` is where the caller works on it, as in `co_mem_as_cuda`. Adoptions of the
+/// same bytes are ordered against each other.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_mem_from_raw(
     backend: co_backend,
@@ -207,25 +151,17 @@ pub unsafe extern "C" fn co_mem_from_raw(
     guard(|| {
         let (node, raw, stream, out) =
             (backend.node()?, reference(raw, "raw")?, stream.or_blocking()?, Out::new(out, "out")?);
-        let place = locate(raw, &node)?;
-        node.check_stream(stream.get())?;
-        let allocation = Allocation::adopt(node.pool.share(), place, raw.size, space_of(raw.flags));
-        let operand =
-            Operand { is_in_raw_use: true, ..Operand::of_allocation(allocation, raw.flags & READ_ONLY != 0) };
-        let (view, on) = (operand.clone().hold(false), stream.get().map(Stream::timeline));
-        // Ordinary host memory is no business of the device's default stream.
-        let is_unqueued = on.is_none() && place.host().is_some() && raw.flags & PINNED == 0;
-        let on = if on.is_some() || is_unqueued { on } else { node.engine().default_timeline()? };
-        let mem = co_mem::register(operand)?;
-        if on.is_some() {
-            Use { allocation: &view.allocation, range: 0..raw.size, access: Access::ReadWrite }
-                .note_raw_use(Handle(mem.id), on)?;
-        }
-        if let (Some(release), owner) = (raw.release, raw.owner as usize) {
+        let owner = raw.owner as usize;
+        let adoption = Adoption {
+            place: locate(raw, &node)?,
+            size: raw.size,
+            space: space_of(raw.flags),
+            is_read_only: raw.flags & READ_ONLY != 0,
             // SAFETY: the caller's own function, called once.
-            view.allocation.set_release(Box::new(move || unsafe { release(owner as _) }));
-        }
-        out.set(mem)
+            release: raw.release.map(|release| Box::new(move || unsafe { release(owner as _) }) as Release),
+        };
+        // SAFETY: the caller vouches for its memory until it is released.
+        out.set(co_mem { id: unsafe { mem::adopt(&node, adoption, stream.get()) }?.0 })
     })
 }
 
@@ -236,8 +172,8 @@ pub unsafe extern "C" fn co_stream_as_raw(stream: co_stream, out: *mut *mut c_vo
 }
 
 /// Borrows a `CUstream` or `cl_command_queue`, which must outlive the handle. CUDA's legacy stream
-/// (null or 1) is accepted. Its per-thread stream, a stream under graph capture and an out-of-order
-/// queue are `CO_ERR_UNSUPPORTED`.
+/// (null or 1) is accepted. Its per-thread stream and an out-of-order queue are
+/// `CO_ERR_UNSUPPORTED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_stream_from_raw(
     backend: co_backend,

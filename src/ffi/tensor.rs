@@ -4,11 +4,11 @@ use super::arguments::{Out, check_flags, list};
 use super::constants::*;
 use super::guard;
 use super::handles::*;
-use crate::backend::Mem;
 use crate::error::Result;
+use crate::mem::{self, Operand};
 use crate::registry::Handle;
 use crate::tensor::dlpack::{self, Managed as DLManagedTensorVersioned};
-use crate::tensor::{MAX_RANK, Operand, Tensor};
+use crate::tensor::{MAX_RANK, Tensor};
 use std::sync::Arc;
 
 #[repr(C)]
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn co_tensor_new(
 /// Its slices, reshapes and loans stay valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_tensor_free(tensor: co_tensor) -> co_status {
-    guard(|| free(tensor.id, |handle| TENSORS.remove(handle).map(drop)))
+    guard(|| free(tensor.id, |handle| Arc::into_inner(TENSORS.remove(handle)?).map_or(Ok(()), Tensor::close)))
 }
 
 /// Describes a tensor.
@@ -111,12 +111,16 @@ pub unsafe extern "C" fn co_tensor_acquire(
     guard(|| {
         let (access, out) = (ACCESSES.decode(access)?, Out::new(out, "out")?);
         let at_once = BACKENDS.with(Handle(backend.id), |backend, shard| {
-            let (node, mut vacancy) = (backend.started_node()?, MEMS.vacancy(shard).ok()?);
-            let loan = TENSORS.peek(Handle(tensor.id), vacancy.shard())?.try_acquire_again(node, access)?;
-            Some(co_mem { id: vacancy.fill(Mem::Shared(Operand::of_loan(loan))).0 })
+            let node = backend.started_node()?;
+            mem::lend_again_in(
+                shard,
+                |shard| TENSORS.peek(Handle(tensor.id), shard).map(Arc::as_ref),
+                node,
+                access,
+            )
         });
-        let anew = || co_mem::register(Operand::of_loan(tensor.get()?.acquire(&backend.node()?, access)?));
-        out.set(at_once.flatten().map_or_else(anew, Ok)?)
+        let anew = || mem::register(Operand::of_loan(tensor.get()?.acquire(&backend.node()?, access)?));
+        out.set(co_mem { id: at_once.flatten().map_or_else(anew, Ok)?.0 })
     })
 }
 
@@ -128,7 +132,8 @@ pub extern "C" fn co_tensor_prefetch(tensor: co_tensor, backend: co_backend) -> 
 }
 
 /// Starts to take the bytes off `backend`, and returns. Those that have no other copy go to the host.
-/// Bytes on loan there are `CO_ERR_BUSY`.
+/// Bytes on loan there, or held by a graph, are `CO_ERR_BUSY`. An import cannot leave the backend
+/// whose memory it is: that is `CO_ERR_UNSUPPORTED`.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_tensor_evict(tensor: co_tensor, backend: co_backend) -> co_status {
     guard(|| {
@@ -142,13 +147,17 @@ pub extern "C" fn co_tensor_evict(tensor: co_tensor, backend: co_backend) -> co_
 #[unsafe(no_mangle)]
 pub extern "C" fn co_tensor_advise(tensor: co_tensor, advice: u32) -> co_status {
     guard(|| {
-        tensor.get()?;
-        check_flags(advice, co_advice::CO_ADVICE_EXCLUSIVE as u32)
+        let (tensor, exclusive) = (tensor.get()?, co_advice::CO_ADVICE_EXCLUSIVE as u32);
+        check_flags(advice, exclusive)?;
+        if advice & exclusive == 0 { Ok(()) } else { tensor.make_exclusive() }
     })
 }
 
-/// Exports a loan on `backend`, which its deleter ends. `stream` is the consumer's, as in
-/// `co_mem_as_cuda`. `CO_READ` sets the read-only flag.
+/// Exports a loan on `backend`, which its deleter ends. `CO_READ` sets the read-only flag.
+///
+/// `stream` is the consumer's; on CUDA, `CO_BLOCKING` stands for the legacy default stream. For as long
+/// as the export lives, library work on its bytes waits for that stream, which then waits for the work.
+/// On host memory, a call is done with those bytes when it returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_tensor_to_dlpack(
     tensor: co_tensor,
@@ -164,8 +173,11 @@ pub unsafe extern "C" fn co_tensor_to_dlpack(
 }
 
 /// Imports host memory, or memory of the backend's device, without a copy. `stream` is the
-/// producer's. Strides that are not dense are `CO_ERR_UNSUPPORTED`. When the deleter runs, the
-/// producer's memory holds the latest bytes.
+/// producer's, and is ordered as in `co_tensor_to_dlpack`. Strides that are not dense are
+/// `CO_ERR_UNSUPPORTED`.
+///
+/// The import is live: the producer may use its memory whenever no loan is open, and finds the
+/// library's writes there when a loan or a launch has ended. A prefetch starts the next loan.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_tensor_from_dlpack(
     managed: *mut DLManagedTensorVersioned,

@@ -5,6 +5,7 @@ use super::constants::co_status;
 use super::guard;
 use super::handles::*;
 use crate::error::{Error, Result, try_with_capacity};
+use crate::mem;
 use crate::memory::Access;
 use crate::registry::Handle;
 use crate::transfer::{self, Direction, Region, Transfer};
@@ -49,16 +50,14 @@ fn sync(
     size: usize,
     stream: co_stream,
 ) -> Result {
-    let mut entry = MEMS.lock(Handle(mem.id))?;
-    let (slot, shard) = entry.parts();
-    // SAFETY: the caller vouches for its memory.
-    let mut at_once = || unsafe { slot.try_copy(shard, direction, offset, host as usize, size) };
-    if stream.id == 0 && !host.is_null() && at_once().is_some() {
-        return Ok(());
-    }
-    let operand = slot.operand(Handle(mem.id)).clone();
-    drop(entry);
-    let (view, stream) = (operand.hold(false), stream.or_blocking()?);
+    let operand = if stream.id == 0 {
+        // SAFETY: the caller vouches for its memory.
+        unsafe { mem::copy_with_caller(direction, Handle(mem.id), offset, host as usize, size) }?
+    } else {
+        Some(mem.operand()?)
+    };
+    let Some(operand) = operand else { return Ok(()) };
+    let (view, stream) = (operand.hold(false)?, stream.or_blocking()?);
     let used = view.part(offset, size, direction.access())?;
     let host = bytes_at(host, size, direction.arrange("src", "dst").0)?;
     // SAFETY: likewise.

@@ -209,7 +209,13 @@ pub trait Queue: Any + Send + Sync {
         Ok(())
     }
 
-    /// Runs host code in turn. Its failure fails every later fence.
+    /// The first failure of a job since this was last asked. Until then, timed fences behind that job
+    /// report it too. Other fences pass, and later work runs.
+    fn take_failure(&self) -> Result {
+        Ok(())
+    }
+
+    /// Runs host code in turn.
     fn run(&self, _job: Box<dyn FnOnce() -> Result + Send>) -> Result {
         unsupported("host jobs")
     }

@@ -4,8 +4,9 @@
 use crate::error::{Result, Status};
 use crate::framework::{Arg, Framework, Layout, Owner, ParameterKind, Signature};
 use crate::intervals::overlap;
+use crate::mem::Operand;
 use crate::memory::{Access, Allocation, Engine, Submission, Use, View};
-use crate::tensor::{Backing, Dtype, Operand, Tensor};
+use crate::tensor::{Dtype, Tensor};
 use crate::transfer::copy_box;
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -112,10 +113,7 @@ fn check_memory(operand: &Operand, access: Access, engine: &Arc<Engine>) -> Resu
         );
         Ok(())
     };
-    match &operand.backing {
-        Backing::Allocation(allocation) => check(allocation)?,
-        Backing::Loan(loan) => check(&loan.view(false).allocation)?,
-    }
+    operand.peek(|allocation| check(allocation))?;
     View::check_access(operand.is_read_only, operand.size, access)
 }
 

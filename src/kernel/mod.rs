@@ -15,7 +15,7 @@ use crate::memory::{Submission, ordered};
 use crate::registry::Handle;
 use crate::shard::Shard;
 use crate::stream::{Point, Points, Step, Stream, Timeline, drain_before_drivers_exit};
-use crate::sync::SpinLock;
+use crate::sync::{SpinLock, rank};
 use crate::tensor::{Dtype, MemoryNode};
 use crate::trace;
 use std::ffi::CStr;
@@ -44,7 +44,7 @@ pub struct Kernel {
     function: Arc<dyn Function>,
     name: String,
     /// Where it may still be running, and the last of these, which most launches only compare.
-    timelines: SpinLock<Vec<Handle>>,
+    timelines: SpinLock<Vec<Handle>, { rank::TRACKER }>,
     last_timeline: AtomicU64,
     node: Arc<MemoryNode>,
 }
@@ -91,8 +91,15 @@ impl Kernel {
         let Some(grid) = grid::resolve(global, local, signature).map_err(refused)? else { return Ok(()) };
 
         let _span = trace::span("launch", 0, || self.name.clone());
-        on.inspect(|timeline| self.note_launch(timeline));
-        holds::with_uses(args, &self.node, on.is_some(), |uses, has_started| {
+        let is_recorded = on.is_some_and(|timeline| timeline.queue().is_capturing());
+        match on {
+            Some(timeline) if is_recorded => {
+                timeline.queue().keep_for_graph(Box::new((self.function.clone(), engine.clone())))?
+            }
+            Some(timeline) => self.note_launch(timeline),
+            None => {}
+        }
+        holds::with_uses(args, &self.node, is_recorded, |uses, has_started| {
             let launch = |submission: &Submission| {
                 arguments::with_driver_args(submission, args, uses, |args| {
                     // SAFETY: grid and arguments were checked, the uses keep the memory, and dropping

@@ -1,14 +1,14 @@
 //! Memory that work and views share.
 
-use super::{Access, Block, Engine, Pool, Use};
+use super::tracker::Tracker;
+use super::{Access, Anchorage, Block, Engine, Pool, Use, aliases};
 use crate::error::Result;
 use crate::framework::{Device, Owner, Place, Space};
 use crate::registry::Handle;
-use crate::stream::Hazards;
 use crate::sync::SpinLock;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// Gives adopted memory back to the caller.
 pub type Release = Box<dyn FnOnce() + Send + Sync>;
@@ -21,14 +21,17 @@ enum Source {
 }
 
 #[derive(Default)]
-pub(super) struct State {
-    pub hazards: Hazards,
-    /// Until the first use, which zeroes it unless it is sure to overwrite it all.
-    pub needs_zeroing: bool,
+pub(super) struct Details {
     release: Option<Release>,
-    pub label: Option<Box<str>>,
+    label: Option<Box<str>>,
     /// What `Context::expose` gave for a view, by the view's handle.
     pub exposed: BTreeMap<u64, (usize, Owner)>,
+    /// Another library has had its address, and `aliases` lists it.
+    pub was_exported: bool,
+    /// The tensor of which it is a replica, and where in that tensor it starts.
+    pub tensor: Option<(Weak<dyn Anchorage>, usize)>,
+    /// The handles that are views of it.
+    views: usize,
 }
 
 pub struct Allocation {
@@ -37,36 +40,45 @@ pub struct Allocation {
     pub space: Space,
     /// Whether work on two ranges of it may run at once.
     pub(super) is_divisible: bool,
-    pub(super) state: SpinLock<State>,
+    pub(super) tracker: Arc<Tracker>,
+    pub(super) details: SpinLock<Details>,
     source: Source,
 }
 
 impl Allocation {
-    fn new(place: Place, size: usize, space: Space, state: State, source: Source) -> Self {
-        let mut allocation =
-            Self { place, size, space, is_divisible: true, state: SpinLock::new(state), source };
+    fn new(place: Place, size: usize, space: Space, tracker: Tracker, source: Source) -> Arc<Self> {
+        let (tracker, details) = (Arc::new(tracker), SpinLock::default());
+        let mut allocation = Self { place, size, space, is_divisible: true, tracker, details, source };
         allocation.is_divisible = place.host().is_some() || allocation.engine().device.traits.is_divisible;
-        allocation
+        Arc::new(allocation)
     }
 
     /// `lender` is the handle through which the block may be in raw use.
-    pub fn from_block(block: Block, lender: Handle) -> Self {
-        let mut state = State { needs_zeroing: block.needs_zeroing, ..State::default() };
+    pub fn from_block(block: Block, lender: Handle) -> Arc<Self> {
+        let mut tracker = Tracker::default();
+        let usage = tracker.usage.get_mut();
+        usage.needs_zeroing = block.needs_zeroing;
         if block.pending.is_open() {
-            state.hazards.open_raw(block.pending.timeline, lender, 0..block.size, true);
+            usage.hazards.open_raw(block.pending.timeline, lender, 0..block.size, true);
         } else if !block.pending.is_none() {
-            state.hazards.inherit(block.pending, 0..block.size);
+            usage.hazards.inherit(block.pending, 0..block.size);
         }
-        Self::new(block.place(), block.size, block.space, state, Source::Pool(block))
+        Self::new(block.place(), block.size, block.space, tracker, Source::Pool(block))
     }
 
     /// Memory of the caller's. It is not the library's to release until `set_release` says how.
-    pub fn adopt(pool: Arc<Pool>, place: Place, size: usize, space: Space) -> Self {
-        Self::new(place, size, space, State::default(), Source::Adopted(pool))
+    ///
+    /// # Safety
+    /// `size` bytes at `place` are valid, on the host or in the pool's context, while the result lives.
+    #[allow(unsafe_code)]
+    pub unsafe fn adopt(pool: Arc<Pool>, place: Place, size: usize, space: Space) -> Arc<Self> {
+        let allocation = Self::new(place, size, space, Tracker::default(), Source::Adopted(pool));
+        aliases::add(&allocation);
+        allocation
     }
 
     pub fn set_release(&self, release: Release) {
-        self.state.lock().release = Some(release);
+        self.details.lock().release = Some(release);
     }
 
     #[inline]
@@ -84,22 +96,31 @@ impl Allocation {
     }
 
     pub fn label(&self) -> Option<Box<str>> {
-        self.state.lock().label.clone()
-    }
-
-    /// It never blocks, so a shard may be held.
-    pub fn try_label(&self) -> Option<Option<Box<str>>> {
-        self.state.try_lock().map(|state| state.label.clone())
+        self.details.lock().label.clone()
     }
 
     pub fn set_label(&self, label: Option<Box<str>>) {
-        self.state.lock().label = label;
+        self.details.lock().label = label;
+    }
+
+    /// Changes the number of its views by `change`, and returns it.
+    pub fn count_views(&self, change: isize) -> usize {
+        let mut details = self.details.lock();
+        details.views = details.views.wrapping_add_signed(change);
+        details.views
     }
 
     /// True only if there is nothing to wait for or to zero. It never blocks, so a shard may be held.
     #[inline]
     pub fn is_at_rest(&self) -> bool {
-        self.state.try_lock().is_some_and(|state| !state.needs_zeroing && state.hazards.is_empty())
+        let usage = self.tracker.usage.try_lock();
+        usage.is_some_and(|usage| !usage.needs_zeroing && usage.hazards.is_empty() && usage.company.is_none())
+    }
+
+    /// Whether all work on it is over. Asks the driver.
+    pub fn is_idle(&self) -> bool {
+        let points = self.tracker.usage.lock().hazards.all();
+        points.iter().all(|point| point.is_over())
     }
 
     pub fn is_adopted(&self) -> bool {
@@ -116,18 +137,22 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let state = self.state.get_mut();
-        let points = state.hazards.all();
-        state.exposed.clear();
+        let points = self.tracker.usage.lock().hazards.all();
+        let Details { release, exposed, was_exported, .. } = std::mem::take(self.details.get_mut());
+        drop(exposed);
+        if self.is_adopted() {
+            points.iter().for_each(|point| point.settle());
+        }
+        if self.is_adopted() || was_exported {
+            aliases::remove(self);
+        }
         match std::mem::replace(&mut self.source, Source::Gone) {
-            Source::Pool(block) => block.free_after(points),
-            Source::Adopted(pool) => {
-                points.iter().for_each(|point| point.settle());
-                // First, since the caller may destroy a borrowed context in its callback.
-                drop(pool);
-                state.release.take().into_iter().for_each(|release| release());
-            }
-            Source::Gone => {}
+            Source::Pool(block) => block.free_after(points, was_exported),
+            // Before `release`, in which the caller may destroy a borrowed context.
+            other => drop(other),
+        }
+        if let Some(release) = release {
+            release();
         }
     }
 }

@@ -115,6 +115,11 @@ impl Engine {
         Stream::new(self.context.clone(), queue, Arc::default(), set.clone())
     }
 
+    /// Where the caller's own work goes: on its stream, or else on the framework's default one.
+    pub fn timeline_for<'a>(&'a self, stream: Option<&'a Stream>) -> Result<Option<&'a Timeline>> {
+        stream.map_or_else(|| self.default_timeline(), |stream| Ok(Some(stream.timeline())))
+    }
+
     /// Where callers that name no stream put their own work, if the framework has such a place.
     pub fn default_timeline(&self) -> Result<Option<&Timeline>> {
         let open = || self.context.default_queue().map(|queue| self.own_stream(queue, &self.streams));

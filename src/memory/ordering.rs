@@ -2,20 +2,24 @@
 //!
 //! An operation names its uses. Memory that still owes its zeros gets them, the operation waits for
 //! what conflicts, and if it stays in a queue its own uses are recorded for those that follow.
-#![allow(unsafe_code)]
 
-use super::Allocation;
-use super::allocation::State;
-use crate::error::Result;
-use crate::framework::{Framework, Place, retry_wait};
+use super::outcome::Outcome;
+use super::owners::Partner;
+use super::tracker::Tracker;
+use super::{Allocation, aliases, graph};
+use crate::error::{Result, catch_panic};
+use crate::framework::{Fence, Framework, Place, retry_wait};
 use crate::registry::Handle;
-use crate::stream::{Points, Timeline, Visit};
-use crate::sync::SpinGuard;
+use crate::stream::{Point, Points, Timeline, Visit};
+use smallvec::SmallVec;
 use std::ops::Range;
+use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
+    /// A read that may outlast its call, because outside owners have agreed to leave the bytes alone.
+    ReadAhead,
     ReadWrite,
     /// Every byte is overwritten, so the old ones do not matter.
     Discard,
@@ -24,16 +28,24 @@ pub enum Access {
 impl Access {
     #[inline]
     pub fn writes(self) -> bool {
-        self != Self::Read
+        matches!(self, Self::ReadWrite | Self::Discard)
     }
 }
 
 /// A range that lies within its allocation.
 #[derive(Clone)]
 pub struct Use<'a> {
-    pub allocation: &'a Allocation,
+    pub allocation: &'a Arc<Allocation>,
     pub range: Range<usize>,
     pub access: Access,
+}
+
+impl Allocation {
+    /// The bytes that count as touched by work on `range`.
+    #[inline]
+    pub(super) fn reach(&self, range: &Range<usize>) -> Range<usize> {
+        if self.is_divisible { range.clone() } else { 0..self.size }
+    }
 }
 
 impl Use<'_> {
@@ -43,127 +55,198 @@ impl Use<'_> {
     }
 
     #[inline]
-    fn reach(&self) -> Range<usize> {
-        if self.allocation.is_divisible { self.range.clone() } else { 0..self.allocation.size }
-    }
-
-    #[inline]
-    fn visit(&self, on: Option<&Timeline>, ends_raw_use: bool) -> Visit {
-        let ends_raw_use_off = on.filter(|_| ends_raw_use).map(Timeline::identity);
-        let on = on.map_or(Handle::NONE, Timeline::handle);
+    pub(super) fn visit(&self, on: Option<&Timeline>, ends_raw_use: bool) -> Visit {
         Visit {
             range: self.range.clone(),
-            reach: self.reach(),
+            reach: self.allocation.reach(&self.range),
             writes: self.access.writes(),
-            on,
-            ends_raw_use_off,
+            on: on.map_or(Handle::NONE, Timeline::handle),
+            ends_raw_use_off: on.filter(|_| ends_raw_use).map(Timeline::identity),
         }
     }
 
-    #[inline]
-    fn replaces_all(&self) -> bool {
-        self.access == Access::Discard && self.range.len() == self.allocation.size
+    /// Orders earlier work before the caller's own on `on`, or waits for it.
+    pub fn order_for_caller(&self, on: Option<&Timeline>) -> Result {
+        let mut dependencies = Dependencies::default();
+        dependencies.gather(std::slice::from_ref(self), on, false)?;
+        dependencies.wait(on)?;
+        dependencies.run(|| Ok(()))
     }
 }
 
-#[inline(always)]
-fn wait(points: &Points, on: Option<&Timeline>) -> Result {
+#[inline]
+pub(super) fn wait(points: &Points, on: Option<&Timeline>) -> Result {
     points.iter().try_for_each(|point| on.map_or_else(|| point.wait(), |timeline| timeline.wait_for(*point)))
 }
 
-/// Under the allocation's lock, so that no other use can come before the zeros.
-#[cold]
-fn zero(used: &Use, state: &mut State, on: Option<&Timeline>) -> Result {
-    let allocation = used.allocation;
-    let engine =
-        if allocation.place.host().is_some() { super::Engine::native() } else { allocation.engine() };
-    // Zeros for the rest must not make other streams wait behind this one's backlog.
-    let is_partial = used.range.len() < allocation.size && state.hazards.is_empty();
-    let can_fill = |timeline: &&Timeline| match allocation.place {
-        Place::Host(_) => timeline.context().device().framework == Framework::Native,
-        Place::Device { .. } => timeline.is_on(&engine.context),
-    };
-    let on = on.filter(|timeline| can_fill(timeline) && !is_partial);
-    let (all, mut points) =
-        (Use { allocation, range: 0..allocation.size, access: Access::Discard }, Points::default());
-    state.hazards.conflicts(all.visit(on, false), &mut points);
-    wait(&points, on)?;
-    // SAFETY: the allocation is alive, and the use is recorded if the fill stays in a queue.
-    engine
-        .submit(on, |submission| unsafe { submission.queue.fill(allocation.place, allocation.size, &[0]) })?;
-    if let Some(timeline) = on {
-        state.hazards.record(timeline, timeline.now().tick, all.range, true);
-    }
-    state.needs_zeroing = false;
-    Ok(())
-}
-
-/// What an operation must wait for, and the allocations whose zeroing it makes needless.
+/// What one operation depends on.
 #[derive(Default)]
-struct Plan<'a> {
-    points: Points,
-    unzeroed: Vec<&'a Allocation>,
+pub(super) struct Dependencies<'a> {
+    pub points: Points,
+    pub partners: Vec<Partner>,
+    /// The timeline of owners that are not to be waited for.
+    pub ignores_owner: Option<Handle>,
+    /// The background work whose results it reads.
+    inputs: Vec<Outcome>,
+    /// Bytes that it overwrites, and that background work may have spoiled.
+    overwritten: Vec<(Arc<Tracker>, Range<usize>)>,
+    /// The allocations whose zeroing it makes needless.
+    unzeroed: SmallVec<[&'a Allocation; 1]>,
 }
 
-impl<'a> Plan<'a> {
-    #[inline(always)]
-    fn gather(&mut self, uses: &[Use<'a>], on: Option<&Timeline>, ends_raw_use: bool) -> Result {
-        let mut replaces_unzeroed = false;
-        let mut locked: Option<(&Allocation, SpinGuard<State, 12>)> = None;
-        for used in uses.iter().filter(|used| !used.range.is_empty()) {
-            // A batch often has one allocation for many pieces in a row.
-            locked.take_if(|(allocation, _)| !std::ptr::eq(*allocation, used.allocation));
-            let (_, state) = locked.get_or_insert_with(|| (used.allocation, used.allocation.state.lock()));
-            if state.needs_zeroing && used.replaces_all() {
-                replaces_unzeroed = true;
-            } else if state.needs_zeroing {
-                zero(used, state, on)?;
+impl<'a> Dependencies<'a> {
+    #[inline]
+    pub fn gather(&mut self, uses: &[Use<'a>], on: Option<&Timeline>, ends_raw_use: bool) -> Result {
+        // A batch often has one allocation for many pieces in a row.
+        for run in uses.chunk_by(|a, b| Arc::ptr_eq(a.allocation, b.allocation)) {
+            let (allocation, mut run) = (run[0].allocation, run.iter().filter(|used| !used.range.is_empty()));
+            let mut usage = allocation.tracker.usage.lock();
+            if usage.needs_zeroing {
+                drop(usage);
+                match run.clone().find(|used| !used.replaces_all()) {
+                    Some(used) => used.zero(on)?,
+                    None => self.unzeroed.extend(run.clone().next().map(|_| &**allocation)),
+                }
+                usage = allocation.tracker.usage.lock();
             }
-            state.hazards.conflicts(used.visit(on, ends_raw_use), &mut self.points);
-        }
-        drop(locked);
-        if replaces_unzeroed {
-            self.skip_zeroing(uses);
+            run.clone()
+                .for_each(|used| usage.hazards.conflicts(used.visit(on, ends_raw_use), &mut self.points));
+            if usage.company.is_some() {
+                drop(usage);
+                run.try_for_each(|used| self.gather_company(used, on))?;
+            }
         }
         Ok(())
     }
 
-    /// Comes last, since the same operation may also read what it replaces.
-    #[inline(never)]
-    fn skip_zeroing(&mut self, uses: &[Use<'a>]) {
-        let replaced = uses.iter().filter(|used| used.replaces_all()).map(|used| used.allocation);
-        self.unzeroed
-            .extend(replaced.filter(|allocation| std::mem::take(&mut allocation.state.lock().needs_zeroing)));
+    /// Adds the owners, the unconfirmed writes and the aliases of the used bytes.
+    #[cold]
+    pub fn gather_company(&mut self, used: &Use, on: Option<&Timeline>) -> Result {
+        let own = &used.allocation.tracker;
+        let has_aliases = own.with_company(|company| company.has_aliases);
+        let aliases = if has_aliases { aliases::of(used) } else { Vec::new() };
+        for (tracker, range) in &aliases {
+            let visit = Visit { range: range.clone(), reach: range.clone(), ..used.visit(on, false) };
+            tracker.usage.lock().hazards.conflicts(visit, &mut self.points);
+        }
+        let mut owners = SmallVec::<[Handle; 2]>::new();
+        for (tracker, range) in aliases.into_iter().chain([(own.clone(), used.range.clone())]) {
+            let is_unconfirmed = tracker.with_company(|company| {
+                owners.extend(company.owners_of(&range, used.access.writes()));
+                if used.access != Access::Discard {
+                    company.unconfirmed_in(&range, &mut self.inputs);
+                }
+                company.unconfirmed.overlaps(&range)
+            });
+            if is_unconfirmed && used.access == Access::Discard {
+                self.overwritten.push((tracker, range));
+            }
+        }
+        owners.retain(|owner| Some(*owner) != self.ignores_owner);
+        owners.into_iter().try_for_each(|owner| self.add_partner(owner, used, on))
     }
 
-    /// A write that failed must not leave an earlier owner's bytes to be read.
     #[inline]
-    fn conclude<R>(&self, result: Result<R>) -> Result<R> {
-        result.inspect_err(|_| {
-            self.unzeroed.iter().for_each(|allocation| allocation.state.lock().needs_zeroing = true)
-        })
+    pub fn wait(&self, on: Option<&Timeline>) -> Result {
+        wait(&self.points, on)?;
+        if self.inputs.is_empty() { Ok(()) } else { Outcome::check_all(&self.inputs) }
     }
-}
 
-#[inline(always)]
-fn record(uses: &[Use], timeline: &Timeline) {
-    let tick = timeline.stamp().tick;
-    for used in uses.iter().filter(|used| !used.range.is_empty()) {
-        used.allocation.state.lock().hazards.record(timeline, tick, used.reach(), used.access.writes());
+    /// Runs or queues the operation itself.
+    #[inline]
+    fn run<R>(&mut self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        // The same operation may have read, and so zeroed, what it also replaces.
+        self.unzeroed.retain(|allocation| std::mem::take(&mut allocation.tracker.usage.lock().needs_zeroing));
+        let result = work();
+        if result.is_err() {
+            // A write that failed must not leave an earlier owner's bytes to be read.
+            self.unzeroed.iter().for_each(|allocation| allocation.tracker.usage.lock().needs_zeroing = true);
+            return result;
+        }
+        for (tracker, range) in &self.overwritten {
+            tracker.with_company(|company| company.unconfirmed.remove(range.clone()));
+        }
+        result
+    }
+
+    /// The fences behind those of its points that are not done and `are_wanted`.
+    fn fences(&self, are_wanted: impl Fn(&&Point) -> bool) -> Result<Vec<Arc<dyn Fence>>> {
+        self.points.iter().filter(are_wanted).filter_map(|point| point.fence().transpose()).collect()
+    }
+
+    /// Queues `job` on a native timeline. It gets the result of waiting for `fences` and of the work
+    /// that it reads from. If it fails, the bytes that `uses` write are spoiled.
+    fn queue_job(
+        &mut self,
+        uses: &[Use],
+        on: &Timeline,
+        fences: Vec<Arc<dyn Fence>>,
+        job: impl FnOnce(Result) -> Result + Send + 'static,
+    ) -> Result {
+        let (outcome, inputs) = (Outcome::default(), std::mem::take(&mut self.inputs));
+        let reported = outcome.clone();
+        let wait = move || {
+            fences.iter().try_for_each(|fence| retry_wait(|| fence.wait()))?;
+            Outcome::check_all(&inputs)
+        };
+        on.queue().run(Box::new(move || reported.set(catch_panic(|| job(wait())))))?;
+        for (tracker, range) in self.overwritten.drain(..) {
+            tracker.with_company(|company| company.unconfirmed.remove(range));
+        }
+        for used in uses.iter().filter(|used| used.access.writes() && !used.range.is_empty()) {
+            let tracker = &used.allocation.tracker;
+            tracker.with_company(|company| company.unconfirmed.insert(used.range.clone(), outcome.clone()));
+        }
+        Ok(())
+    }
+
+    /// A thread goes on after work that it waited for has failed. So what it computes from that work
+    /// is confirmed only by a check that runs behind it.
+    #[cold]
+    fn queue_check(&mut self, uses: &[Use], on: &Timeline) -> Result {
+        let fences =
+            self.fences(|point| point.framework().is_some_and(|other| other != Framework::Native))?;
+        if fences.is_empty()
+            && self.inputs.iter().all(Outcome::is_known)
+            && Outcome::check_all(&self.inputs).is_ok()
+        {
+            return Ok(());
+        }
+        self.queue_job(uses, on, fences, |waited| waited)
+    }
+
+    /// Records the uses of an operation that was just queued, and hands them back to their owners.
+    #[inline]
+    fn record(&self, uses: &[Use], on: &Timeline) -> Result {
+        let end = on.stamp();
+        for used in uses.iter().filter(|used| !used.range.is_empty()) {
+            let reach = used.allocation.reach(&used.range);
+            used.allocation.tracker.usage.lock().hazards.record(on, end.tick, reach, used.access.writes());
+        }
+        if self.partners.is_empty() { Ok(()) } else { self.hand_back(end) }
     }
 }
 
 /// Runs `work` in order. It queues on `on` and nowhere else; without `on`, it is done when it returns.
 #[inline]
 pub fn ordered<R>(uses: &[Use], on: Option<&Timeline>, work: impl FnOnce() -> Result<R>) -> Result<R> {
-    let mut plan = Plan::default();
-    let result = plan.gather(uses, on, on.is_some()).and_then(|()| wait(&plan.points, on)).and_then(|()| {
-        let result = work();
-        // Also after a failure, which may have left a part of the work in the queue.
-        on.inspect(|timeline| record(uses, timeline));
-        result
-    });
-    plan.conclude(result)
+    let mut dependencies = Dependencies::default();
+    let capturing = on.filter(|timeline| timeline.queue().is_capturing());
+    match capturing {
+        Some(timeline) => graph::prepare(uses, timeline)?,
+        None => {
+            dependencies.gather(uses, on, on.is_some())?;
+            dependencies.wait(on)?;
+        }
+    }
+    let result = dependencies.run(work);
+    let Some(timeline) = on.filter(|_| capturing.is_none()) else { return result };
+    let may_be_spoiled = !(dependencies.points.is_empty() && dependencies.inputs.is_empty());
+    let is_checked = may_be_spoiled && result.is_ok() && timeline.is_native();
+    let checked = if is_checked { dependencies.queue_check(uses, timeline) } else { Ok(()) };
+    // Also after a failure, which may have left a part of the work in the queue.
+    let recorded = dependencies.record(uses, timeline);
+    result.and_then(|value| checked.and(recorded).map(|()| value))
 }
 
 /// Runs `job` in order on the thread of the native timeline `on`. The job gets the outcome of its
@@ -173,43 +256,21 @@ pub fn ordered_job(
     on: &Timeline,
     job: impl FnOnce(Result) -> Result + Send + 'static,
 ) -> Result {
-    // The job may fail long after this call, too late to have skipped zeros made up.
+    // The job may fail long after this call, and its owner may then discard the bytes and look at them.
     uses.iter().try_for_each(|used| used.queue_zeros(on))?;
-    let mut plan = Plan::default();
-    plan.gather(uses, Some(on), true)?;
+    let mut dependencies = Dependencies::default();
+    dependencies.gather(uses, Some(on), true)?;
     // Now and not in the job, when a fence could come to lie behind work that waits for the job.
-    let fences: Vec<_> =
-        plan.points.iter().filter_map(|point| point.fence().transpose()).collect::<Result<_>>()?;
-    on.queue().run(Box::new(move || job(fences.iter().try_for_each(|fence| retry_wait(|| fence.wait())))))?;
-    record(uses, on);
-    Ok(())
+    let fences = dependencies.fences(|_| true)?;
+    dependencies.queue_job(uses, on, fences, job)?;
+    dependencies.record(uses, on)
 }
 
-/// Like `ordered`, for work of the caller's own, which `begin` records.
-pub(super) fn prepare(used: &Use, on: Option<&Timeline>, begin: impl FnOnce() -> Result) -> Result {
-    let mut plan = Plan::default();
-    let result = plan.gather(std::slice::from_ref(used), on, false).and_then(|()| wait(&plan.points, on));
-    plan.conclude(result.and_then(|()| begin()))
-}
-
-/// What a blocking operation might have to wait for. Asks no driver.
+/// The library's own work that a blocking operation might have to wait for. Asks no driver.
 pub fn conflicts(uses: &[Use]) -> Points {
     let mut points = Points::default();
-    uses.iter().for_each(|used| {
-        used.allocation.state.lock().hazards.conflicts(used.visit(None, false), &mut points)
-    });
+    for used in uses {
+        used.allocation.tracker.usage.lock().hazards.conflicts(used.visit(None, false), &mut points);
+    }
     points
-}
-
-impl Use<'_> {
-    /// Gives the allocation the zeros that it owes: on `on` where that suits, else at once.
-    pub fn queue_zeros(&self, on: &Timeline) -> Result {
-        let mut state = self.allocation.state.lock();
-        if state.needs_zeroing { zero(self, &mut state, Some(on)) } else { Ok(()) }
-    }
-
-    /// Waits until the host may use these bytes.
-    pub fn wait(&self) -> Result {
-        ordered(std::slice::from_ref(self), None, || Ok(()))
-    }
 }

@@ -232,15 +232,21 @@ impl Block {
     }
 
     /// Frees the block, on which the work before `points` may still be running.
-    pub fn free_after(self, points: Points) {
-        ManuallyDrop::new(self).release(points);
+    pub fn free_after(self, points: Points, was_exported: bool) {
+        ManuallyDrop::new(self).release(points, was_exported);
     }
 
     /// Must be the block's last use.
-    fn release(&self, points: Points) {
+    fn release(&self, points: Points, was_exported: bool) {
         let (pool, heap) = (self.pool(), self.pool().heap(self.space));
-        if self.size > 0 {
-            heap.free(self.location, self.size, points);
+        match (self.size, was_exported && !heap.is_host) {
+            (0, _) => {}
+            (size, false) => heap.free(self.location, size, points),
+            (size, true) if pool.engine.device.traits.is_divisible => {
+                heap.quarantine(self.location, size, points)
+            }
+            // Only the driver knows when the consumer's queues are done with a buffer.
+            (_, true) => heap.discard(self.location),
         }
         if pool.ledger.remove(&mut Shard::lock(self.tally.into()), self.size) {
             // Nothing will be allocated here again.
@@ -256,6 +262,6 @@ impl Drop for Block {
     fn drop(&mut self) {
         let mut points = Points::default();
         points.add(self.pending.ended(&Shard::mine()));
-        self.release(points);
+        self.release(points, false);
     }
 }

@@ -1,29 +1,54 @@
 //! Memory that the caller works on through its own pointer.
 #![allow(unsafe_code)]
 
-use super::ordering::prepare;
-use super::{Allocation, Use};
+use super::ordering::Dependencies;
+use super::{Access, Use, graph};
 use crate::error::Result;
 use crate::framework::{Context, Owner};
 use crate::registry::Handle;
-use crate::stream::Timeline;
-use std::ops::Range;
+use crate::stream::{Stream, Timeline};
 
 impl Use<'_> {
-    /// Orders earlier work before the caller's own on `on`, or waits for it. Until `end_raw_use`, what
-    /// the caller queues there, or else on the device's default stream, comes before later work.
-    pub fn begin_raw_use(&self, lender: Handle, on: Option<&Timeline>) -> Result {
-        prepare(self, on, || self.note_raw_use(lender, on))
+    /// Orders earlier work before the caller's own on `stream`, or waits for it. Until `end_raw_use`,
+    /// what the caller queues there, or else on the device's default stream, comes before later work.
+    pub fn begin_raw_use(&self, lender: Handle, stream: Option<&Stream>) -> Result {
+        let on = stream.map(Stream::timeline);
+        if let Some(timeline) = on.filter(|timeline| timeline.queue().is_capturing()) {
+            return graph::prepare(std::slice::from_ref(self), timeline);
+        }
+        let callers = self.allocation.engine().timeline_for(stream)?;
+        self.order_for_caller(on)?;
+        self.note_raw_use(lender, callers);
+        Ok(())
     }
 
     /// The second half of `begin_raw_use`, for memory that the library has not touched yet.
-    pub fn note_raw_use(&self, lender: Handle, on: Option<&Timeline>) -> Result {
-        let on = if on.is_some() { on } else { self.allocation.engine().default_timeline()? };
+    pub fn note_raw_use(&self, lender: Handle, on: Option<&Timeline>) {
         if let Some(timeline) = on.filter(|_| !self.range.is_empty()) {
-            let hazards = &mut self.allocation.state.lock().hazards;
+            let hazards = &mut self.allocation.tracker.usage.lock().hazards;
             hazards.open_raw(timeline.handle(), lender, self.range.clone(), self.access.writes());
         }
-        Ok(())
+    }
+
+    /// Ends the raw use of these bytes through `lender`, whatever its access was. Their outside owners
+    /// then wait for it.
+    pub fn end_raw_use(&self, lender: Handle) -> Result {
+        let exposed = self.allocation.details.lock().exposed.remove(&lender.0);
+        drop(exposed);
+        let mut usage = self.allocation.tracker.usage.lock();
+        let (ends, has_written) = usage.hazards.end_raw(lender, self.range.clone());
+        if usage.company.is_none() {
+            return Ok(());
+        }
+        drop(usage);
+        let used = Use { access: if has_written { Access::ReadWrite } else { Access::Read }, ..self.clone() };
+        ends.iter().try_for_each(|end| {
+            let mut dependencies = Dependencies::default();
+            // Nothing can make an owner on any stream wait, and the caller's own work is not ours to finish.
+            dependencies.ignores_owner = self.allocation.engine().whole_device()?.map(Timeline::handle);
+            dependencies.gather_company(&used, Timeline::find_open(end.timeline).as_deref())?;
+            dependencies.hand_back(*end)
+        })
     }
 
     /// What `context`'s kernels take for these bytes, and what keeps that valid.
@@ -38,21 +63,17 @@ impl Use<'_> {
 
     /// The pointer or `cl_mem` for these bytes, valid until `end_raw_use`.
     pub fn expose(&self, lender: Handle) -> Result<usize> {
-        let mut state = self.allocation.state.lock();
-        if let Some((raw, _)) = state.exposed.get(&lender.0) {
+        let details = &self.allocation.details;
+        if let Some((raw, _)) = details.lock().exposed.get(&lender.0) {
             return Ok(*raw);
         }
-        let (raw, owner) = self.expose_to(&*self.allocation.engine().context)?;
-        state.exposed.extend(owner.map(|owner| (lender.0, (raw, owner))));
+        let (raw, mut owner) = self.expose_to(&*self.allocation.engine().context)?;
+        if owner.is_none() {
+            return Ok(raw);
+        }
+        // Of two threads that race, the first wins, and the other's object goes once the lock is open.
+        let raw =
+            details.lock().exposed.entry(lender.0).or_insert_with(|| (raw, owner.take().expect("checked"))).0;
         Ok(raw)
-    }
-}
-
-impl Allocation {
-    pub fn end_raw_use(&self, lender: Handle, range: Range<usize>) {
-        let mut state = self.state.lock();
-        state.hazards.end_raw(lender, range);
-        let _exposed = state.exposed.remove(&lender.0);
-        drop(state);
     }
 }

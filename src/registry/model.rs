@@ -50,3 +50,23 @@ fn a_reused_slot_never_answers_to_its_old_handle() {
         assert_eq!(REGISTRY.lock(new).unwrap().remove().0, 2);
     });
 }
+
+#[test]
+fn a_value_in_use_on_another_shard_outlives_a_racing_free() {
+    static REGISTRY: Registry<Watched, KIND> = Registry::new();
+    explore(|| {
+        let drops = Arc::new(AtomicU64::new(0));
+        let handle = REGISTRY.insert(Watched(drops.clone())).unwrap();
+        let users = [drops.clone(), drops.clone()].map(|seen| {
+            spawn(move || {
+                let entry = REGISTRY.lock_on(handle, crate::shard::my_index());
+                if let Some(_in_use) = entry.ok().and_then(|entry| entry.keep_in_use()) {
+                    (0..20).for_each(|_| assert_eq!(seen.load(SeqCst), 0));
+                }
+            })
+        });
+        drop(REGISTRY.lock_to_remove(handle).unwrap().remove());
+        users.into_iter().for_each(|user| user.join().unwrap());
+        assert_eq!(drops.load(SeqCst), 1);
+    });
+}

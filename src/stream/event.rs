@@ -16,6 +16,7 @@ pub struct Event {
 
 impl Event {
     pub fn record(stream: &Stream) -> Result<Self> {
+        Stream::check_not_capturing(Some(stream), "record an event")?;
         let (main, fence) = (stream.timeline(), Arc::new(OnceCell::new()));
         let context = main.context().clone();
         let on_device = main.queue().record_timed()?;
@@ -28,7 +29,7 @@ impl Event {
             retry_wait(|| on_device.wait())?;
             slot.get_or_try_init(|| queue.record_timed())?.wait()
         }))?;
-        Ok(Self { on_host: Some(companion.queue().record()?), fence, context })
+        Ok(Self { on_host: Some(companion.queue().record_timed()?), fence, context })
     }
 
     fn fence(&self) -> &dyn Fence {

@@ -162,15 +162,20 @@ impl Hazards {
         }
     }
 
-    pub fn end_raw(&mut self, lender: Handle, range: Range<usize>) {
+    /// Returns the points behind that use, and whether it wrote.
+    pub fn end_raw(&mut self, lender: Handle, range: Range<usize>) -> (Points, bool) {
+        let (mut ends, mut has_written) = (Points::default(), false);
         for track in &mut self.0 {
             if let Some(writes) = track.raw.remove(&range, lender.0) {
                 let end = Point::open(track.timeline).ended(&Shard::mine());
                 if !end.is_none() {
                     track.ticks(writes).insert(range.clone(), end.tick);
                 }
+                ends.add(end);
+                has_written |= writes;
             }
         }
+        (ends, has_written)
     }
 
     /// Adds the points that `visit` must wait for.
@@ -190,12 +195,9 @@ impl Hazards {
             let tick = read.max(track.writes.latest_in(&visit.reach));
             points.add(Point { timeline: track.timeline, tick }.ended(&held));
 
-            let mut raw = SmallVec::<[_; 2]>::new();
-            track.raw.overlapping(&visit.reach, |lender, range, writes| {
-                if *writes || visit.writes {
-                    raw.push((lender, range.clone(), *writes));
-                }
-            });
+            let overlapping =
+                track.raw.overlapping(&visit.reach).map(|(lender, range, writes)| (lender, range, *writes));
+            let raw: SmallVec<[_; 2]> = overlapping.filter(|(.., writes)| *writes || visit.writes).collect();
             let now = if raw.is_empty() { Point::NONE } else { Point::open(track.timeline).ended(&held) };
             points.add(now);
             for (lender, range, writes) in raw {

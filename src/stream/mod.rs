@@ -22,7 +22,7 @@ pub use timeline::Timeline;
 
 use crate::error::Result;
 use crate::framework::native::Native;
-use crate::framework::{Context, Framework, Pace, Queue};
+use crate::framework::{Context, Pace, Queue};
 use once_cell::sync::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -56,7 +56,7 @@ impl Stream {
 
     /// Where the stream runs host code in the background, unless that would be out of order.
     pub fn host_timeline(&self) -> Option<&Timeline> {
-        if self.main.context().device().framework == Framework::Native {
+        if self.main.is_native() {
             return Some(&self.main);
         }
         let open = || {
@@ -82,9 +82,19 @@ impl Stream {
         self.companion.get().map_or(Ok(()), |companion| companion.finish()).map(|()| raw)
     }
 
+    /// Refuses an `action` that a graph cannot record.
+    pub fn check_not_capturing(stream: Option<&Self>, action: &str) -> Result {
+        let is_capturing = stream.is_some_and(|stream| stream.main.queue().is_capturing());
+        ensure!(!is_capturing, Unsupported, "cannot {action} on a stream that is capturing a graph");
+        Ok(())
+    }
+
+    /// Waits for the stream's work, and reports a failure of it once.
     pub fn synchronize(&self) -> Result {
-        let on_host = self.companion.get().map_or(Ok(()), |companion| companion.finish());
-        self.main.finish().and(on_host)
+        Self::check_not_capturing(Some(self), "wait")?;
+        let finish = |timeline: &Arc<Timeline>| timeline.finish().and(timeline.queue().take_failure());
+        let on_host = self.companion.get().map_or(Ok(()), finish);
+        finish(&self.main).and(on_host)
     }
 }
 

@@ -76,7 +76,7 @@ impl Point {
 }
 
 /// At most one point for each timeline.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Points(SmallVec<[Point; 4]>);
 
 impl Points {

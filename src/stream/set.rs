@@ -1,7 +1,7 @@
 //! The timelines of one owner, kept until their work is done.
 
-use super::{Point, Points, Step, Timeline, drain_before_drivers_exit};
-use crate::error::Result;
+use super::{Points, Step, Timeline, drain_before_drivers_exit};
+use crate::error::{Error, Result};
 use crate::framework::{Context, Owner, Queue, retry_wait};
 use crate::sync::{Mutex, rank};
 use std::collections::BTreeMap;
@@ -16,6 +16,8 @@ struct Members {
     retained: Vec<(Points, Owner)>,
     /// How many of both the last sweep left.
     unswept: usize,
+    /// The first failure on a closed timeline that nobody has heard of.
+    failure: Option<Error>,
 }
 
 /// Dropping it waits for what is left.
@@ -69,23 +71,28 @@ impl StreamSet {
         let is_over = |(points, _): &mut (Points, Owner)| points.iter().all(|point| point.is_over());
         let _released: Vec<_> = members.retained.extract_if(.., is_over).collect();
         members.unswept = members.closed.len() + members.retained.len();
+        for failure in closed.iter().filter_map(|timeline| timeline.queue().take_failure().err()) {
+            members.failure.get_or_insert(failure);
+        }
         drop(members);
         closed.iter().for_each(|timeline| timeline.forget());
     }
 
-    /// Waits for everything queued so far, and reports the first failure. That of a closed timeline
-    /// is reported only once.
+    /// Waits for everything queued so far, and reports the first failure that was not reported yet.
     pub fn synchronize(&self) -> Result {
         let members = self.0.lock();
-        let (open, closed): (Vec<_>, _) =
-            (members.open.values().map(|timeline| timeline.now()).collect(), members.closed.clone());
+        let open: Vec<_> = members.open.values().map(|timeline| (timeline.clone(), timeline.now())).collect();
+        let closed = members.closed.clone();
         drop(members);
-        let mut results: Vec<_> = open.into_iter().map(Point::wait).collect();
+        let mut result = Ok(());
+        for (timeline, now) in open {
+            result = result.and(now.wait()).and(timeline.queue().take_failure());
+        }
         for timeline in closed {
-            results.push(retry_wait(|| timeline.end().wait()).inspect_err(|_| timeline.forget()));
+            result = result.and(retry_wait(|| timeline.end().wait()).inspect_err(|_| timeline.forget()));
         }
         self.sweep();
-        results.into_iter().collect()
+        result.and(self.0.lock().failure.take().map_or(Ok(()), Err))
     }
 }
 

@@ -6,10 +6,10 @@
 
 use super::Point;
 use crate::error::Result;
-use crate::framework::{Context, Fence, Queue, retry_wait};
+use crate::framework::{Context, Fence, Framework, Queue, retry_wait};
 use crate::registry::{Handle, Kind, SharedRegistry};
 use crate::shard::Shard;
-use crate::sync::{AtomicU64, Mutex, rank};
+use crate::sync::{AtomicU64, Mutex, SpinLock, rank};
 use crate::trace;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -34,8 +34,8 @@ type Mark = (u64, Arc<dyn Fence>);
 struct Marks {
     fences: VecDeque<Mark>,
     prune_at: usize,
-    /// Points of other timelines that this one has waited for, and at which tick of its own.
-    waits: VecDeque<(Point, u64)>,
+    /// Nothing may be queued any more, since a borrowed queue may be gone.
+    is_closed: bool,
 }
 
 #[derive(PartialEq)]
@@ -57,6 +57,8 @@ pub struct Timeline {
     unheeded: AtomicUsize,
     siblings: Arc<AtomicUsize>,
     marks: Mutex<Marks, { rank::TIMELINE }>,
+    /// Points of other timelines that this one has waited for, and at which tick of its own.
+    waits: SpinLock<VecDeque<(Point, u64)>>,
     queue: Box<dyn Queue>,
     context: Arc<dyn Context>,
 }
@@ -84,10 +86,21 @@ impl Timeline {
                 unheeded: 0.into(),
                 siblings,
                 marks: Mutex::default(),
+                waits: SpinLock::default(),
                 queue,
                 context,
             }
         })
+    }
+
+    /// The timeline, unless its stream has been freed.
+    pub fn find_open(handle: Handle) -> Option<Arc<Self>> {
+        TIMELINES.find(handle).filter(|timeline| !timeline.marks.lock().is_closed)
+    }
+
+    #[inline]
+    pub fn is_native(&self) -> bool {
+        self.context.device().framework == Framework::Native
     }
 
     #[inline]
@@ -101,7 +114,7 @@ impl Timeline {
 
     /// The tick from which this timeline's points are behind `other` too, if it has waited for that.
     pub(super) fn waited_at(&self, other: Point) -> Option<u64> {
-        let waits = &self.marks.lock().waits;
+        let waits = self.waits.lock();
         waits
             .iter()
             .find(|(waited, _)| waited.timeline == other.timeline && waited.tick >= other.tick)
@@ -112,6 +125,7 @@ impl Timeline {
     pub(super) fn close(&self) {
         self.siblings.fetch_sub(1, Relaxed);
         let mut marks = self.marks.lock();
+        marks.is_closed = true;
         if !self.queue.is_idle() {
             match self.queue.record() {
                 Ok(fence) => return marks.fences.push_back((END, fence)),
@@ -166,16 +180,22 @@ impl Timeline {
     /// fence follows it at once or soon: a late one would make them wait for later work too.
     #[inline]
     pub fn stamp(&self) -> Point {
-        let point = self.now();
         if self.siblings.load(Relaxed) > 1 || self.is_watched.load(Relaxed) {
             // Threads that race may lose a count, which only shifts the next fence.
             let unheeded = self.unheeded.load(Relaxed);
             self.unheeded.store(unheeded + 1, Relaxed);
             if unheeded < FENCED_UNHEEDED || unheeded.is_multiple_of(FENCE_SPACING) {
-                // If this fails, whoever needs the fence records it and hears why.
-                let _ = self.mark(&mut self.marks.lock());
+                return self.mark_now();
             }
         }
+        self.now()
+    }
+
+    /// Like `now`, with its fence recorded at once.
+    pub fn mark_now(&self) -> Point {
+        let point = self.now();
+        // If this fails, whoever needs the fence records it and hears why.
+        let _ = self.mark(&mut self.marks.lock());
         point
     }
 
@@ -239,7 +259,7 @@ impl Timeline {
         // Accepted work still runs when the driver has no fence left to give.
         let wait_without_fence = |_: &_| {
             let marks = self.marks.lock();
-            if marks.fences.back().is_none_or(|mark| mark.0 != END) && self.done() != END {
+            if !marks.is_closed {
                 let _ = self.finish();
             }
         };
@@ -248,6 +268,7 @@ impl Timeline {
     }
 
     fn block(&self, tick: u64, wait: impl FnOnce() -> Result) -> Result {
+        rank::assert_may_block();
         let _span = trace::span("wait", 0, || format!("wait for {}", self.context.device()));
         wait().map(|()| _ = self.done.fetch_max(tick, SeqCst))
     }
@@ -264,10 +285,12 @@ impl Timeline {
         }
         let Some(other) = TIMELINES.find(point.timeline) else { return Ok(()) };
         let Some((tick, fence)) = other.fence_for(point.tick, Asker::Queue)? else { return Ok(()) };
-        if !self.queue.wait(&fence)? {
+        let marks = self.marks.lock();
+        if marks.is_closed || !self.queue.wait(&fence)? {
+            drop(marks);
             return other.block(tick, || fence.wait());
         }
-        let waits = &mut self.marks.lock().waits;
+        let mut waits = self.waits.lock();
         if waits.len() == REMEMBERED_WAITS {
             waits.pop_front();
         }

@@ -3,7 +3,6 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// Differs between forked siblings, and neither blocks nor fails. Not for secrets.
-#[allow(dead_code)]
 pub fn random_u32() -> u32 {
     let mut noise = 0u64;
     // Unlike the C library's wrapper, the system call is no cancellation point.

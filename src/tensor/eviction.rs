@@ -1,261 +1,196 @@
-//! Taking tensors off a node. A room loses its bytes only after they are safe elsewhere.
+//! Choosing which replicas leave a node, and seeing them off.
 
-use super::node::{MemoryNode, PARKED};
-use super::rooms::Urgency;
-use super::storage::{Room, RoomKey, State, Storage, room_request};
+use super::moves::{MoveMode, ReplicaMemory, request_for};
+use super::state::{Eviction, PARKED, ReplicaId, Target, Verdict};
+use super::storage::{Executor, Storage};
+use super::{MemoryNode, Tensor};
 use crate::error::Result;
-use crate::intervals::{covers, intersection};
-use crate::memory::Allocation;
-use crate::registry::Handle;
+use crate::sync::{SpinLock, rank};
 use crate::trace;
-use rangemap::RangeSet;
+use std::collections::BTreeMap;
+use std::ops::Bound::{self, Excluded, Unbounded};
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 
-/// Rooms on one node that may overlap a new one before they are compacted.
-const TOLERATED_OVERLAP: usize = 3;
+/// So many of the oldest replicas may be passed over because queued work still uses them.
+const LOOK_AHEAD: usize = 8;
 
-impl State {
-    /// The room's valid bytes in `range` that none of the other rooms that `count` has.
-    fn missing_elsewhere(
-        &mut self,
-        key: &RoomKey,
-        range: &Range<usize>,
-        counts: impl Fn(&Room) -> bool,
-    ) -> RangeSet<usize> {
-        let mut only: RangeSet<_> =
-            self.room(key).valid.overlapping(range).map(|valid| intersection(valid, range)).collect();
-        self.rooms.overlapping(range, |id, _, other| {
-            if id != key.id && counts(other) {
-                other.valid.overlapping(range).for_each(|valid| only.remove(valid.clone()));
-            }
-        });
-        only
+const ALL: Range<usize> = 0..usize::MAX;
+
+/// When a replica was last known to be used, then its storage's address and its id.
+type Listing = (u64, usize, ReplicaId);
+
+/// A node's replicas, least recently used first.
+#[derive(Default)]
+pub struct EvictionOrder {
+    listed: SpinLock<BTreeMap<Listing, Weak<Storage>>, { rank::EVICTION_ORDER }>,
+    /// Replicas that are unlisted, and whose memory is about to return to the pool.
+    returning: AtomicUsize,
+}
+
+impl EvictionOrder {
+    pub fn replicas(&self) -> Vec<(Arc<Storage>, ReplicaId)> {
+        let listed = self.listed.lock();
+        listed.iter().filter_map(|(listing, storage)| Some((storage.upgrade()?, listing.2))).collect()
     }
 
-    /// The bytes of `range` that no other room has, and that are not known to be zeros.
-    fn only_copy(&mut self, key: &RoomKey, range: &Range<usize>) -> RangeSet<usize> {
-        let mut only = self.missing_elsewhere(key, range, |_| true);
-        self.written.gaps(range).for_each(|zeros| only.remove(zeros));
-        only
-    }
-
-    /// A host room on another node that has the first byte of `piece`. If there is none, a new one
-    /// takes what none has of `range` around it, so that such rooms never overlap.
-    fn refuge(
-        &mut self,
-        node: &Arc<MemoryNode>,
-        piece: &Range<usize>,
-        range: &Range<usize>,
-    ) -> Result<RoomKey> {
-        let is_refuge =
-            |_: &RoomKey, room: &Room| room.allocation.place.host().is_some() && !room.is_on(node);
-        let rooms = self.rooms_in(&(piece.start..piece.start + 1), is_refuge);
-        if let Some(key) = rooms.iter().max_by_key(|key| (!self.room(key).node.is_spill, key.range.end)) {
-            return Ok(key.clone());
-        }
-        let mut gap = range.clone();
-        for RoomKey { range: taken, .. } in self.rooms_in(range, is_refuge) {
-            if taken.start < piece.start {
-                gap.start = gap.start.max(taken.end)
-            } else {
-                gap.end = gap.end.min(taken.start)
-            }
-        }
-        let block = node.spill().pool.allocate(room_request(&gap))?;
-        Ok(self.add_room(node.spill(), gap, Allocation::from_block(block, Handle::NONE)))
-    }
-
-    /// Before another room is made for `range`: if many overlap it, as with a sliding window, those
-    /// that have little of their own are cut down to that.
-    pub(super) fn compact(&mut self, range: &Range<usize>, node: &Arc<MemoryNode>) {
-        let mut rooms = self.rooms_in(range, |key, room| {
-            room.is_on(node) && room.loans == 0 && !room.is_home() && !covers(range, &key.range)
-        });
-        if rooms.len() <= TOLERATED_OVERLAP {
-            return;
-        }
-        rooms.sort_by_key(|key| self.room(key).last_used);
-        for key in rooms {
-            let own = self.missing_elsewhere(&key, &key.range, |room| room.is_on(node));
-            if self.is_moving(&key.range) || own.iter().map(Range::len).sum::<usize>() > key.range.len() / 2 {
-                continue;
-            }
-            let keep = |piece: Range<usize>| {
-                let smaller = Allocation::from_block(node.pool.allocate(room_request(&piece))?, Handle::NONE);
-                let smaller = self.add_room(node, piece.clone(), smaller);
-                self.fill(&smaller, &piece, Urgency::Blocking)
-            };
-            // If that fails, the room stays as it is.
-            if own.into_iter().try_for_each(keep).is_ok() {
-                self.rooms.remove(&key.range, key.id);
-            }
-        }
-    }
-
-    /// For a room whose last loan has ended, and that eviction had to pass over.
-    #[cold]
-    pub(super) fn reconsider(&mut self, key: &RoomKey) {
-        let room = self.room(key);
-        let node = room.node.clone();
-        if !room.is_home() {
-            room.relist(room.last_used);
-        }
-        if node.is_departing.load(SeqCst) && !self.is_needed(key, &key.range) {
-            // A room that cannot be evicted keeps the node alive.
-            let _ = self.evict(key, &key.range, &node, Urgency::Blocking);
-        }
-    }
-
-    /// Whether a loan needs these bytes of the room, or is about to overwrite them elsewhere.
-    fn is_needed(&mut self, key: &RoomKey, range: &Range<usize>) -> bool {
-        let mut rivals = Vec::new();
-        self.loans.overlapping(range, |_, lent, loan| {
-            rivals.extend(
-                (loan.room == *key || loan.writes).then(|| (intersection(lent, range), loan.room == *key)),
-            );
-        });
-        let room = self.room(key);
-        room.is_home() || rivals.iter().any(|(lent, is_here)| *is_here || room.valid.overlaps(lent))
-    }
-
-    /// Gives up `range` of a room that does not need it, and the room if nothing is left.
-    fn evict(
-        &mut self,
-        key: &RoomKey,
-        range: &Range<usize>,
-        node: &Arc<MemoryNode>,
-        urgency: Urgency,
-    ) -> Result {
-        self.steady = None;
-        self.settle(range);
-        let only = self.only_copy(key, range);
-        let _span = trace::span("evict", only.iter().map(Range::len).sum(), || {
-            format!("evict from {}", node.engine().device)
-        });
-        for mut piece in only {
-            while !piece.is_empty() {
-                let refuge = self.refuge(node, &piece, range)?;
-                let part = intersection(&piece, &refuge.range);
-                self.fill(&refuge, &part, urgency).map_err(|error| error.during("evicting a tensor"))?;
-                node.evicted_bytes.fetch_add(part.len() as u64, Relaxed);
-                piece.start = part.end;
-            }
-        }
-        if self.is_moving(range) {
-            self.room(key).leaving.insert(range.clone());
-            node.leaving.lock().push_back((
-                self.storage.clone(),
-                key.clone(),
-                node.thread()?.timeline().now(),
-            ));
-            return Ok(());
-        }
-        let room = self.room(key);
-        room.valid.remove(range.clone());
-        room.leaving.remove(range.clone());
-        if room.valid.is_empty() && room.loans == 0 {
-            self.rooms.remove(&key.range, key.id);
-        }
-        Ok(())
+    fn next_after(&self, cursor: Bound<Listing>) -> Option<(Listing, Weak<Storage>)> {
+        let listed = self.listed.lock();
+        let (listing, storage) = listed.range((cursor, Unbounded)).next()?;
+        (listing.0 != PARKED).then(|| (*listing, storage.clone()))
     }
 }
 
-impl Storage {
-    pub fn evict(&self, range: &Range<usize>, node: &Arc<MemoryNode>) -> Result {
-        node.finish_evictions(false)?;
-        let mut state = self.state.lock();
-        let rooms = state.rooms_in(range, |_, room| room.is_on(node) && !room.is_home());
-        let is_needed = rooms.iter().any(|key| state.is_needed(key, &intersection(&key.range, range)));
-        ensure!(!is_needed, Busy, "some of bytes {range:?} of the tensor are on loan");
-        rooms.iter().try_for_each(|key| {
-            state.evict(key, &intersection(&key.range, range), node, Urgency::Background(node))
-        })
-    }
+/// The memory of a removed replica. Dropping it gives that back to the pool.
+pub struct Unlisted(Option<ReplicaMemory>);
 
-    /// Evicts the unlent rooms on `node` that overlap `range` and are larger.
-    pub fn leave_larger_rooms(&self, range: &Range<usize>, node: &Arc<MemoryNode>) -> Result {
-        let mut state = self.state.lock();
-        for key in state.rooms_in(range, |key, room| room.is_on(node) && key.range.len() > range.len()) {
-            if !state.is_needed(&key, &key.range) {
-                state.evict(&key, &key.range, node, Urgency::Queued(node))?;
-            }
+impl ReplicaMemory {
+    pub fn unlist(self, storage: &Arc<Storage>, replica: ReplicaId, from: u64) -> Unlisted {
+        self.node.order.returning.fetch_add(1, SeqCst);
+        self.node.order.listed.lock().remove(&(from, Arc::as_ptr(storage) as usize, replica));
+        Unlisted(Some(self))
+    }
+}
+
+impl Drop for Unlisted {
+    fn drop(&mut self) {
+        if let Some(ReplicaMemory { allocation, node }) = self.0.take() {
+            drop(allocation);
+            node.order.returning.fetch_sub(1, SeqCst);
         }
-        Ok(())
     }
 }
 
 impl MemoryNode {
-    /// Completes evictions that ran on a thread: all, or those whose copies are over. True if any.
-    pub(super) fn finish_evictions(self: &Arc<Self>, waits: bool) -> Result<bool> {
-        let count = self.leaving.lock().len();
-        for _ in 0..count {
-            let mut leaving = self.leaving.lock();
-            let is_due = leaving.front().is_some_and(|(_, _, end)| waits || end.is_over());
-            let Some((storage, key, _)) = is_due.then(|| leaving.pop_front()).flatten() else { break };
-            drop(leaving);
-            let Some(storage) = storage.upgrade() else { continue };
-            let mut state = storage.state.lock();
-            let ranges = state.rooms.get_mut(&key.range, key.id).map(|room| room.leaving.clone());
-            for range in ranges.into_iter().flatten() {
-                let is_there = state.rooms.get_mut(&key.range, key.id).is_some();
-                if is_there && (waits || !state.is_under_way(&range)) && !state.is_needed(&key, &range) {
-                    state.evict(&key, &range, self, Urgency::Blocking)?;
-                }
-            }
-        }
-        Ok(count > 0)
+    pub(super) fn list(&self, storage: &Arc<Storage>, replica: ReplicaId, from: Option<u64>, to: u64) {
+        let (mut listed, address) = (self.order.listed.lock(), Arc::as_ptr(storage) as usize);
+        let moved = from.and_then(|from| listed.remove(&(from, address, replica)));
+        listed.insert((to, address, replica), moved.unwrap_or_else(|| Arc::downgrade(storage)));
     }
 
-    /// Evicts the least recently used room that is not on loan. False if there is none.
-    pub(super) fn evict_oldest(self: &Arc<Self>) -> Result<bool> {
-        if self.finish_evictions(true)? {
+    /// Evicts the least recently used replica that is not on loan, and waits only if none is idle.
+    /// False if there is no room to be made.
+    pub(super) fn evict_one(self: &Arc<Self>) -> Result<bool> {
+        if self.commit_finished_jobs() {
             return Ok(true);
         }
-        // Each room comes up at most twice: under an old stamp, and under its true one.
-        let turns = 2 * self.rooms.lock().len();
-        for _ in 0..turns {
-            let first = self.rooms.lock().first_key_value().map(|(listing, room)| (*listing, room.clone()));
-            let Some((listing, (storage, range))) = first.filter(|(listing, _)| listing.0 != PARKED) else {
-                break;
-            };
-            let Some(storage) = storage.upgrade() else {
-                // It is being dropped, which gives the room back in a moment.
-                std::thread::yield_now();
-                return Ok(true);
-            };
-            let (mut state, key) = (storage.state.lock(), RoomKey { range, id: listing.2 });
-            let Some(room) = state.rooms.get_mut(&key.range, key.id) else { return Ok(true) };
-            if room.loans > 0 {
-                room.relist(PARKED);
-            } else if room.last_used > room.listing.0 {
-                room.relist(room.last_used);
-            } else if state.is_needed(&key, &key.range) {
-                state.room(&key).relist(self.tick());
-            } else {
-                return state.evict(&key, &key.range, self, Urgency::Queued(self)).map(|()| true);
+        let mut failure = None;
+        let mut evict = |storage: &Arc<Storage>, replica, waits| {
+            let result = storage.evict(replica, &ALL, self, MoveMode::Queued(self), waits);
+            // A replica that cannot be saved must not keep the others from leaving.
+            result.map_err(|error| failure = Some(error)).unwrap_or(false)
+        };
+        // Those that queued work still uses, and those that another thread is moving.
+        let (mut working, mut moving, mut cursor) = (Vec::new(), Vec::new(), Unbounded);
+        while working.len() < LOOK_AHEAD
+            && let Some((listing @ (listed_at, _, replica), storage)) = self.order.next_after(cursor)
+        {
+            cursor = Excluded(listing);
+            let Some(storage) = storage.upgrade() else { continue };
+            let is_idle =
+                match storage.with_state(|state| state.judge_victim(replica, self.describe(), listed_at)) {
+                    Verdict::Moved => continue,
+                    Verdict::Busy => None,
+                    Verdict::Evictable(memory) => Some(memory.allocation.is_idle()),
+                };
+            match is_idle {
+                Some(true) if evict(&storage, replica, false) => return Ok(true),
+                Some(false) => working.push((storage, replica)),
+                _ => moving.push((storage, replica)),
             }
         }
-        Ok(false)
+        if working.iter().chain(&moving).any(|(storage, replica)| evict(storage, *replica, true)) {
+            return Ok(true);
+        }
+        let was_missed =
+            working.is_empty() && moving.is_empty() && self.order.next_after(Unbounded).is_some();
+        if was_missed || self.order.returning.load(SeqCst) > 0 {
+            std::thread::yield_now();
+            return Ok(true);
+        }
+        failure.map_or(Ok(false), Err)
+    }
+}
+
+impl Storage {
+    /// Takes `range` out of a replica, to the host where it has no other copy. False if it must stay.
+    fn evict(
+        self: &Arc<Self>,
+        replica: ReplicaId,
+        range: &Range<usize>,
+        node: &Arc<MemoryNode>,
+        mode: MoveMode,
+        waits: bool,
+    ) -> Result<bool> {
+        let _span = trace::span("evict", 0, || format!("evict from {}", node.engine().device));
+        let is_queued = !matches!(mode, MoveMode::Blocking) && node.engine().device.traits.pins_in_place;
+        let target = if is_queued { Target::Spill } else { Target::Host };
+        let eviction = Eviction { replica, node: node.describe(), range: range.clone(), target };
+        let allocate = |range: &Range<usize>| self.allocate_on(node.spill(), range);
+        let executor = Executor { mode, waits, allocate: &allocate, counter: Some(&node.evicted_bytes) };
+        let has_left = self.run(&executor, |state, turn| state.plan_eviction(&eviction, turn));
+        Ok(has_left.map_err(|error| error.during("evicting a tensor"))?.unwrap_or(waits))
     }
 
-    /// For when no backend names the node any more. Rooms with the only copy of anything stay, unless
-    /// the context is borrowed, and may go away.
-    pub fn close(self: &Arc<Self>, is_borrowed: bool) {
-        self.is_closed.store(true, SeqCst);
-        self.is_departing.store(is_borrowed, SeqCst);
-        for (storage, key) in self.listed_rooms() {
-            let mut state = storage.state.lock();
-            let is_free =
-                state.rooms.get_mut(&key.range, key.id).is_some() && !state.is_needed(&key, &key.range);
-            if is_free
-                && (is_borrowed
-                    || (!state.is_moving(&key.range) && state.only_copy(&key, &key.range).is_empty()))
-            {
-                // A room that cannot be evicted keeps the node alive.
-                let _ = state.evict(&key, &key.range, self, Urgency::Blocking);
+    /// Evicts nothing to make room.
+    fn allocate_on(self: &Arc<Self>, node: &Arc<MemoryNode>, range: &Range<usize>) -> Result<ReplicaMemory> {
+        Ok(ReplicaMemory::of_block(node.pool.allocate(request_for(range))?, node, self, range))
+    }
+
+    /// Removes a replica if that is cheap by `target`'s rule, and nobody is working on it.
+    fn try_remove(self: &Arc<Self>, replica: ReplicaId, node: &Arc<MemoryNode>, target: Target) {
+        let eviction = Eviction { replica, node: node.describe(), range: ALL, target };
+        let allocate = |range: &Range<usize>| self.allocate_on(node, range);
+        let executor = Executor { waits: false, allocate: &allocate, ..Executor::BLOCKING };
+        // If this fails, the replica stays as it is.
+        let _ = self.run(&executor, |state, turn| state.plan_eviction(&eviction, turn));
+    }
+
+    /// Before another replica is made for `range`: cuts those that crowd it down to what they alone hold.
+    pub(super) fn compact(self: &Arc<Self>, range: &Range<usize>, node: &Arc<MemoryNode>) {
+        for replica in self.with_state(|state| state.crowding(node.describe(), range)) {
+            self.try_remove(replica, node, Target::SameNode);
+        }
+    }
+
+    /// Once no backend names a node, a replica stays there only as the last copy of something, and in
+    /// a borrowed context not even so.
+    pub(super) fn leave_if_orphaned(self: &Arc<Self>, replica: ReplicaId, node: &Arc<MemoryNode>) {
+        match (node.is_orphaned(), node.is_borrowed) {
+            (false, _) => {}
+            (true, false) => self.try_remove(replica, node, Target::None),
+            // A replica that cannot be evicted keeps the node alive.
+            (true, true) => _ = self.evict(replica, &ALL, node, MoveMode::Blocking, true),
+        }
+    }
+}
+
+impl Tensor {
+    /// Starts to take the tensor's bytes off `node`.
+    pub fn evict(&self, node: &Arc<MemoryNode>) -> Result {
+        node.commit_finished_jobs();
+        let replicas = self.storage.with_state(|state| {
+            state.check_evictable(node.describe(), &self.range)?;
+            Ok(state.replicas_on(node.describe(), &self.range))
+        })?;
+        for (replica, _) in replicas {
+            let has_left =
+                self.storage.evict(replica, &self.range, node, MoveMode::Background(node), true)?;
+            ensure!(has_left, Busy, "some of bytes {:?} of the tensor are on loan", self.range);
+        }
+        Ok(())
+    }
+
+    /// Evicts the replicas on `node` that would make a loan of it hold more memory than its size.
+    pub fn evict_larger_replicas(&self, node: &Arc<MemoryNode>) -> Result {
+        for (replica, range) in
+            self.storage.with_state(|state| state.replicas_on(node.describe(), &self.range))
+        {
+            if range.len() > self.range.len() {
+                self.storage.evict(replica, &ALL, node, MoveMode::Queued(node), true)?;
             }
         }
+        Ok(())
     }
 }

@@ -1,211 +1,270 @@
-//! A range of a tensor that stays on one node until the loan is dropped.
+//! Ranges of a tensor that stay on one node for as long as they are held.
 
-use super::node::PARKED;
-use super::rooms::Urgency;
-use super::storage::{RoomKey, State, Steady, Storage, room_request};
+use super::moves::{MoveMode, ReplicaMemory, request_for};
+use super::state::{LoanId, ReplicaId, Request, Step};
+use super::storage::{Executor, State, Storage, StorageHandle};
 use super::{MemoryNode, Tensor};
 use crate::error::Result;
-use crate::memory::{Access, Allocation, View};
-use crate::sync::SpinGuard;
-use std::borrow::Borrow;
+use crate::framework::Owner;
+use crate::memory::{Access, Allocation, Anchorage, View};
+use crate::registry::Handle;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-#[derive(Clone)]
-pub struct LoanRecord {
-    pub room: RoomKey,
-    /// The id of the room's node.
-    pub node: usize,
-    pub writes: bool,
-    /// The caller has its address, so it cannot move to another room.
-    pub is_fixed: bool,
+/// A loan's memory, and its offset there.
+type Located = (Arc<Allocation>, usize);
+
+#[inline]
+fn plan_use(state: &mut State, id: LoanId, fixes: bool) -> Step<ReplicaMemory, Located> {
+    state.plan_use(id, fixes).map(|offset| (state.memory_of(id).allocation.clone(), offset))
 }
 
-/// `S` holds the storage: a launch only borrows it.
-pub struct Loan<S: Borrow<Storage> = Arc<Storage>> {
-    storage: S,
-    range: Range<usize>,
-    id: u64,
-    pub access: Access,
-    /// Its write has yet to outdate the other copies.
-    is_uncommitted: bool,
-    commits_on_drop: bool,
-    /// Stands in for the room of an empty range.
-    nothing: Option<Arc<Allocation>>,
-}
-
-pub type BriefLoan<'a> = Loan<&'a Storage>;
-
-/// Cheaper than a loan for as long as it takes to queue work: the storage simply stays locked.
-pub struct Latch<'a> {
-    state: SpinGuard<'a, State, 12>,
-    room: RoomKey,
-}
-
-impl<'a> Latch<'a> {
-    /// Succeeds if the request repeats the latest one. It never waits, so a launch may take several.
-    #[inline(always)]
-    pub fn try_take(tensor: &'a Tensor, node: &MemoryNode, access: Access) -> Option<Self> {
-        let mut state = tensor.storage.state.try_lock()?;
-        let room = state.steady_room(&tensor.range, node, access.writes())?;
-        state.room(&room).last_used = node.tick();
-        Some(Self { state, room })
+impl Storage {
+    fn begin_use(self: &Arc<Self>, id: LoanId, fixes: bool) -> Result<Located> {
+        if let Step::Done(located) = self.with_state(|state| plan_use(state, id, fixes)) {
+            return Ok(located);
+        }
+        let located = self.run(&Executor::BLOCKING, |state, _| Ok(plan_use(state, id, fixes)))?;
+        Ok(located.expect("the executor waits"))
     }
 
-    /// The room's memory, and the offset of `tensor` in it.
-    #[inline(always)]
-    pub fn locate(&mut self, tensor: &Tensor) -> (&Allocation, usize) {
-        (&self.state.room(&self.room).allocation, tensor.range.start - self.room.range.start)
-    }
-}
-
-impl State {
-    #[inline(always)]
-    fn lend(&mut self, key: RoomKey, range: &Range<usize>, node: &MemoryNode, writes: bool) -> u64 {
-        let (id, node_id) = (self.new_id(), node.id());
-        self.loans.insert(
-            range.clone(),
-            id,
-            LoanRecord { room: key.clone(), node: node_id, writes, is_fixed: false },
-        );
-        self.room(&key).loans += 1;
-        id
-    }
-
-    #[inline(always)]
-    fn steady_room(&self, range: &Range<usize>, node: &MemoryNode, writes: bool) -> Option<RoomKey> {
-        let steady = self.steady.as_ref().filter(|_| self.loans.is_empty())?;
-        let is_same = steady.range == *range && steady.node == node.id();
-        (is_same && (steady.is_only_copy || !writes)).then(|| steady.room.clone())
-    }
-
-    fn commit(&mut self, key: &RoomKey, range: &Range<usize>, writes: bool) {
-        self.outdate_and_shed(key, range, writes);
-        let node = self.room(key).node.id();
-        self.steady = Some(Steady { range: range.clone(), room: key.clone(), node, is_only_copy: writes });
-    }
-}
-
-impl<S: Borrow<Storage>> Loan<S> {
-    #[inline(always)]
-    fn new(storage: S, range: &Range<usize>, id: u64, access: Access, is_uncommitted: bool) -> Self {
-        Self {
-            storage,
-            range: range.clone(),
-            id,
-            access,
-            is_uncommitted,
-            commits_on_drop: false,
-            nothing: None,
+    /// Ends a loan and its handle. `last_change` runs under the same lock.
+    #[inline]
+    fn end_loan(self: &Arc<Self>, id: LoanId, last_change: impl FnOnce(&mut State)) -> Result {
+        let (rest, is_last) = self.with_state(|state| {
+            last_change(state);
+            let rest = state.end_loan(id);
+            let is_last = rest.is_none() && state.remove_handle();
+            (rest, is_last)
+        });
+        match rest {
+            Some((replica, memory, range)) => self.finish_loan(replica, memory, &range),
+            None if is_last => self.close(),
+            None => Ok(()),
         }
     }
 
-    /// Succeeds if the request repeats the latest one. It never waits, so a shard may be held.
-    #[inline(always)]
-    pub(super) fn try_repeat(
-        tensor: &Tensor,
-        storage: impl FnOnce() -> S,
-        node: &MemoryNode,
-        access: Access,
-    ) -> Option<Self> {
-        let (mut state, range) = (tensor.storage.state.try_lock()?, &tensor.range);
-        let key = state.steady_room(range, node, access.writes())?;
-        let id = state.lend(key, range, node, access.writes());
-        Some(Self::new(storage(), range, id, access, false))
-    }
-
-    /// `commits` says whether a write outdates the other copies at once.
     #[inline(never)]
-    pub(super) fn begin(
-        storage: S,
+    fn finish_loan(
+        self: &Arc<Self>,
+        replica: ReplicaId,
+        memory: ReplicaMemory,
         range: &Range<usize>,
-        node: &Arc<MemoryNode>,
-        access: Access,
-        commits: bool,
-    ) -> Result<Self> {
-        let writes = access.writes();
-        ensure!(!writes || !storage.borrow().is_read_only, ReadOnly, "the tensor was imported as read-only");
-        if range.is_empty() {
-            let request = room_request(range);
-            let nothing =
-                Allocation::adopt(node.pool.share(), node.allocate(request)?.place(), 0, request.space);
-            let mut loan = Self::new(storage, range, 0, access, false);
-            loan.nothing = Some(Arc::new(nothing));
-            return Ok(loan);
-        }
-        let is_uncommitted = writes && !commits;
-        let id = storage.borrow().with_room(range, node, access, |state, key| {
-            if access != Access::Discard {
-                state.fill(&key, range, Urgency::Blocking)?;
-            }
-            if !is_uncommitted {
-                state.commit(&key, range, writes);
-            }
-            Ok(state.lend(key, range, node, writes))
-        })?;
-        Ok(Self::new(storage, range, id, access, is_uncommitted))
+    ) -> Result {
+        let ReplicaMemory { node, allocation } = memory;
+        drop(allocation);
+        let written_back = self.write_back(|state| state.plan_write_back(range));
+        self.leave_if_orphaned(replica, &node);
+        drop(node);
+        written_back.and(self.remove_handle())
+    }
+}
+
+impl Tensor {
+    /// The tensor is not empty.
+    #[inline(never)]
+    fn lend(&self, node: &Arc<MemoryNode>, access: Access, defers: bool) -> Result<LoanId> {
+        let (reads, writes) = (access != Access::Discard, access.writes());
+        let request = Request { range: self.range.clone(), node: node.describe(), reads, writes };
+        let grant = |state: &mut State, replica| state.lend(&request, replica, defers);
+        Ok(self.storage.access(&request, node, MoveMode::Blocking, grant)?.expect("the moves block"))
     }
 
-    pub fn size(&self) -> usize {
-        self.range.len()
+    fn check_access(&self, access: Access) -> Result {
+        ensure!(
+            !access.writes() || !self.storage.is_read_only,
+            ReadOnly,
+            "the tensor was imported as read-only"
+        );
+        Ok(())
     }
 
-    /// For a loan from `Tensor::reserve`, once its work is under way.
+    /// Lends the bytes on `node`. For a write, copies elsewhere are outdated from now on.
+    pub fn acquire(&self, node: &Arc<MemoryNode>, access: Access) -> Result<Loan> {
+        self.check_access(access)?;
+        let lent = if self.range.is_empty() {
+            Lent::Nothing { memory: empty_allocation(node)?, _tensor: self.storage.clone() }
+        } else {
+            Lent::Bytes(self.lend(node, access, false)?)
+        };
+        Ok(Loan { storage: Arc::clone(&self.storage), lent, size: self.range.len(), access })
+    }
+
+    /// `acquire`, if the request repeats the latest one. It never waits, so a shard may be held.
     #[inline]
-    pub fn commit(&mut self) {
-        self.commits_on_drop = self.is_uncommitted;
+    pub fn try_acquire_again(&self, node: &MemoryNode, access: Access) -> Option<Loan> {
+        let id =
+            self.storage.try_with_state(|state| state.lend_again(&self.range, node.id(), access.writes()))?;
+        Some(Loan {
+            storage: Arc::clone(&self.storage),
+            lent: Lent::Bytes(id),
+            size: self.range.len(),
+            access,
+        })
     }
 
-    /// Where the bytes are now. They stay there while the view lives, and if `fixes`, for good.
+    /// Like `acquire`, but copies elsewhere stay valid unless the launch starts.
+    pub fn lend_to_launch(&self, node: &Arc<MemoryNode>, access: Access) -> Result<LaunchLoan<'_>> {
+        self.check_access(access)?;
+        let (id, located) = if self.range.is_empty() {
+            (None, Some((empty_allocation(node)?, 0)))
+        } else {
+            (Some(self.lend(node, access, true)?), None)
+        };
+        Ok(LaunchLoan { storage: &self.storage, id, located })
+    }
+
+    /// `lend_to_launch` and `LaunchLoan::begin_use`, if the request repeats the latest one.
     #[inline]
-    pub fn view(&self, fixes: bool) -> View {
-        let (size, is_read_only) = (self.range.len(), !self.access.writes());
-        if let Some(nothing) = &self.nothing {
-            return View { allocation: nothing.clone(), offset: 0, size, is_read_only };
+    pub fn try_lend_to_launch_again(&self, node: &MemoryNode, access: Access) -> Option<LaunchLoan<'_>> {
+        self.storage.try_with_state(|state| {
+            let id = state.lend_again(&self.range, node.id(), access.writes())?;
+            let Step::Done(located) = plan_use(state, id, false) else {
+                unreachable!("a new loan is not moving")
+            };
+            Some(LaunchLoan { storage: &self.storage, id: Some(id), located: Some(located) })
+        })
+    }
+}
+
+fn empty_allocation(node: &Arc<MemoryNode>) -> Result<Arc<Allocation>> {
+    Ok(Allocation::from_block(node.pool.allocate(request_for(&(0..0)))?, Handle::NONE))
+}
+
+enum Lent {
+    Bytes(LoanId),
+    /// An empty range, which needs no replica.
+    Nothing {
+        memory: Arc<Allocation>,
+        _tensor: StorageHandle,
+    },
+    Ended,
+}
+
+pub struct Loan {
+    lent: Lent,
+    storage: Arc<Storage>,
+    pub size: usize,
+    pub access: Access,
+}
+
+impl Loan {
+    /// Where the bytes are. They stay there until `end_use`, and if `fixes`, for good.
+    pub fn begin_use(&self, fixes: bool) -> Result<View> {
+        let (allocation, offset) = match &self.lent {
+            Lent::Bytes(id) => self.storage.begin_use(*id, fixes)?,
+            _ => (self.peek(Arc::clone), 0),
+        };
+        Ok(View { allocation, offset, size: self.size, is_read_only: !self.access.writes() })
+    }
+
+    pub fn end_use(&self) {
+        if let Lent::Bytes(id) = self.lent {
+            self.storage.with_state(|state| state.end_use(id));
         }
-        let mut state = self.storage.borrow().state.lock();
-        let record = state.loans.get_mut(&self.range, self.id).expect("the loan is recorded");
-        record.is_fixed |= fixes;
-        let key = record.room.clone();
-        View {
-            allocation: state.room(&key).allocation.clone(),
-            offset: self.range.start - key.range.start,
-            size,
-            is_read_only,
+    }
+
+    /// Looks at the memory that the loan is in at this moment, under a spin lock.
+    pub fn peek<R>(&self, look: impl FnOnce(&Arc<Allocation>) -> R) -> R {
+        match &self.lent {
+            Lent::Bytes(id) => self.storage.with_state(|state| look(&state.memory_of(*id).allocation)),
+            Lent::Nothing { memory, .. } => look(memory),
+            Lent::Ended => unreachable!("the loan is open"),
         }
     }
 
     pub fn set_label(&self, label: Option<Box<str>>) {
-        self.storage.borrow().state.lock().label = label;
+        self.storage.set_label(label);
     }
 
     pub fn label(&self) -> Option<Box<str>> {
-        self.storage.borrow().label()
+        self.storage.label()
+    }
+
+    /// Ends the loan, as dropping it would, and reports a write-back that failed.
+    #[inline]
+    pub fn end(&mut self) -> Result {
+        match std::mem::replace(&mut self.lent, Lent::Ended) {
+            Lent::Bytes(id) => self.storage.end_loan(id, |_| ()),
+            _ => Ok(()),
+        }
     }
 }
 
-impl<S: Borrow<Storage>> Drop for Loan<S> {
+impl Drop for Loan {
     #[inline]
     fn drop(&mut self) {
-        let mut state = self.storage.borrow().state.lock();
-        if let Some(record) = state.loans.remove(&self.range, self.id) {
-            if self.commits_on_drop {
-                state.commit(&record.room, &self.range, true);
-            }
-            state.leave(&record.room);
-        }
+        let _ = self.end();
     }
 }
 
-impl State {
-    /// Ends one loan's stay in a room.
-    #[inline(always)]
-    pub(super) fn leave(&mut self, key: &RoomKey) {
-        let room = self.room(key);
-        (room.loans, room.last_used) = (room.loans - 1, room.node.tick());
-        if room.loans == 0 && (room.listing.0 == PARKED || room.node.is_departing.load(Relaxed)) {
-            self.reconsider(key);
+/// A loan for one launch, which keeps its tensor alive by itself.
+pub struct LaunchLoan<'a> {
+    storage: &'a Arc<Storage>,
+    /// None for an empty range, and once it has ended.
+    id: Option<LoanId>,
+    /// Set while it is in use.
+    located: Option<Located>,
+}
+
+impl LaunchLoan<'_> {
+    /// Comes after all of the launch's loans, since a later one may have to move this one.
+    pub fn begin_use(&mut self) -> Result {
+        if let Some(id) = self.id {
+            self.located = Some(self.storage.begin_use(id, false)?);
         }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn locate(&self) -> &Located {
+        self.located.as_ref().expect("the loan is in use")
+    }
+
+    /// If the launch `has_started`, its write outdates the other copies.
+    #[inline]
+    pub fn end(&mut self, has_started: bool) -> Result {
+        let was_in_use = self.located.take().is_some();
+        let Some(id) = self.id.take() else { return Ok(()) };
+        self.storage.end_loan(id, |state| {
+            if has_started {
+                state.commit_write(id);
+            }
+            if was_in_use {
+                state.end_use(id);
+            }
+        })
+    }
+}
+
+impl Drop for LaunchLoan<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let _ = self.end(false);
+    }
+}
+
+/// A graph's hold on bytes of one replica.
+struct Anchor {
+    replica: ReplicaId,
+    range: Range<usize>,
+    node: Arc<MemoryNode>,
+    storage: StorageHandle,
+}
+
+impl Anchorage for Storage {
+    fn anchor(self: Arc<Self>, allocation: &Allocation, range: Range<usize>) -> Result<Owner> {
+        let is_it = |memory: &ReplicaMemory| std::ptr::eq(&*memory.allocation, allocation);
+        let (replica, node) = self.with_state(|state| {
+            state.anchor(&range, is_it).map(|(replica, memory)| (replica, memory.node.clone()))
+        })?;
+        Ok(Box::new(Anchor { replica, range, node, storage: StorageHandle::counted(self) }))
+    }
+}
+
+impl Drop for Anchor {
+    fn drop(&mut self) {
+        self.storage.with_state(|state| state.remove_anchor(self.replica, &self.range));
+        self.storage.leave_if_orphaned(self.replica, &self.node);
     }
 }

@@ -1,32 +1,28 @@
 //! Arrays that are copied to whichever backend asks for them.
 //!
-//! A `Tensor` is a shape over a range of a `Storage`. The storage has rooms: allocations on `MemoryNode`s,
-//! each for some range, and each knowing which of its bytes are up to date. Bytes that were never
-//! written are zeros, and need no room at all. Every other byte is valid in at least one room.
-//!
-//! A storage's lock is never held while a pool is asked for room on a node that may evict, so
-//! eviction can wait for any storage.
+//! A `Tensor` is a shape over a range of a `Storage`. The storage has replicas: allocations on
+//! `MemoryNode`s, each for some range. Every request takes three steps. `state` plans the moves under
+//! the storage's lock, `moves` executes them with no lock held, and `state` commits them.
 
-mod aliasing;
 pub mod dlpack;
 mod eviction;
 mod loan;
+mod moves;
 mod node;
-mod operand;
-mod rooms;
+mod state;
 mod storage;
 
-pub use loan::{BriefLoan, Latch, Loan};
+pub use loan::{LaunchLoan, Loan};
 pub use node::MemoryNode;
-pub use operand::{Backing, Held, Operand};
 
 use crate::error::Result;
 use crate::intervals::{covers, hull, overlap};
-use crate::memory::Access;
+use moves::MoveMode;
 use smallvec::SmallVec;
+use state::Request;
 use std::ops::Range;
 use std::sync::Arc;
-use storage::Storage;
+use storage::{Storage, StorageHandle};
 
 pub const MAX_RANK: usize = 16;
 
@@ -63,7 +59,7 @@ impl Dtype {
 }
 
 pub struct Tensor {
-    storage: Arc<Storage>,
+    storage: StorageHandle,
     pub range: Range<usize>,
     pub dtype: Dtype,
     pub shape: SmallVec<[usize; 4]>,
@@ -128,31 +124,33 @@ impl Tensor {
         self.storage.label()
     }
 
-    /// Lends the bytes on `node`. For a write, copies elsewhere are outdated from now on.
-    #[inline]
-    pub fn acquire(&self, node: &Arc<MemoryNode>, access: Access) -> Result<Loan> {
-        Loan::begin(self.storage.clone(), &self.range, node, access, true)
+    /// Like dropping it, but reports a failure to give an import's producer the latest bytes.
+    pub fn close(self) -> Result {
+        self.storage.close()
     }
 
-    /// `acquire`, if the request repeats the latest one. A shard may be held.
-    #[inline(always)]
-    pub fn try_acquire_again(&self, node: &MemoryNode, access: Access) -> Option<Loan> {
-        Loan::try_repeat(self, || self.storage.clone(), node, access)
+    /// Takes an import's producer at its word that it leaves these bytes alone.
+    pub fn make_exclusive(&self) -> Result {
+        self.storage.make_exclusive(&self.range)
     }
 
-    /// Like `acquire`, but copies elsewhere stay valid unless the loan is committed.
-    #[inline]
-    pub fn reserve(&self, node: &Arc<MemoryNode>, access: Access) -> Result<BriefLoan<'_>> {
-        let repeated = Loan::try_repeat(self, || &*self.storage, node, access);
-        repeated.map_or_else(|| Loan::begin(&*self.storage, &self.range, node, access, false), Ok)
+    /// Keeps its replicas on `node` from being the next to be evicted. True if one has its bytes, or
+    /// is getting them.
+    pub fn touch(&self, node: &MemoryNode) -> bool {
+        self.range.is_empty() || self.storage.with_state(|state| state.touch(node.describe(), &self.range))
     }
 
-    /// Keeps its rooms on `node` from being the next to be evicted.
-    pub fn touch(&self, node: &Arc<MemoryNode>) {
-        self.storage.touch(&self.range, node);
+    pub fn prefetch(&self, node: &Arc<MemoryNode>) -> Result {
+        node.commit_finished_jobs();
+        if self.touch(node) {
+            return Ok(());
+        }
+        let request =
+            Request { range: self.range.clone(), node: node.describe(), reads: true, writes: false };
+        self.storage.access(&request, node, MoveMode::Background(node), |_, _| ()).map(drop)
     }
 
-    /// Makes one room for itself and the `others` that overlap it, so that none has to move later.
+    /// Makes one replica for itself and the `others` that overlap it, so that no loan has to move later.
     pub fn make_room_with(&self, others: &[&Self], node: &Arc<MemoryNode>) -> Result {
         let mut range = self.range.clone();
         let widens = |other: &Self, range: &Range<usize>| {
@@ -164,22 +162,9 @@ impl Tensor {
             range = hull(&range, &other.range);
         }
         if range == self.range {
-            Ok(())
-        } else {
-            self.storage.with_room(&range, node, Access::Read, |_, _| Ok(()))
+            return Ok(());
         }
-    }
-
-    /// Gives up the rooms on `node` that would make a loan of it hold more memory than its size.
-    pub fn leave_larger_rooms(&self, node: &Arc<MemoryNode>) -> Result {
-        self.storage.leave_larger_rooms(&self.range, node)
-    }
-
-    pub fn prefetch(&self, node: &Arc<MemoryNode>) -> Result {
-        self.storage.prefetch(&self.range, node)
-    }
-
-    pub fn evict(&self, node: &Arc<MemoryNode>) -> Result {
-        self.storage.evict(&self.range, node)
+        let request = Request { range, node: node.describe(), reads: false, writes: false };
+        self.storage.access(&request, node, MoveMode::Blocking, |_, _| ()).map(drop)
     }
 }

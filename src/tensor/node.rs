@@ -1,73 +1,67 @@
-//! A pool that makes room by evicting tensors.
+//! One backend's memory on one device: a pool that makes room by evicting tensors.
 
-use super::storage::{RoomKey, Storage};
+use super::eviction::EvictionOrder;
+use super::moves::{Background, MoveStreams};
+use super::state::{JobId, Node, NodeKind};
+use super::storage::Storage;
 use crate::error::{Result, Status};
-use crate::framework::Space;
+use crate::framework::{Framework, Space};
 use crate::memory::{Block, Engine, PoolOwner, Request};
-use crate::stream::{Point, Stream};
-use crate::sync::Mutex;
+use crate::stream::Stream;
+use crate::sync::{Mutex, rank};
 use crate::sys::process::PerProcess;
 use once_cell::sync::OnceCell;
-use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 
-/// When a room was last known to be used, then its storage's address and its id.
-pub(super) type Listing = (u64, usize, u64);
-
-/// The stamp of a room that cannot be evicted: imported memory, or one whose loans have not ended.
-pub(super) const PARKED: u64 = u64::MAX;
-
-/// A room's storage and range.
-type Listed = (Weak<Storage>, Range<usize>);
-/// A room that is being evicted, and the point behind its copies.
-type Leaving = (Weak<Storage>, RoomKey, Point);
+/// A prefetch or an eviction that runs on one of the node's threads, and is still to be committed.
+type BackgroundJob = (Weak<Storage>, JobId, Background);
 
 pub struct MemoryNode {
-    /// Oldest first. A use only stamps its room, which is listed anew when it comes up for eviction.
-    pub(super) rooms: Mutex<BTreeMap<Listing, Listed>>,
-    /// Evictions whose copy runs on `thread`, and whose room goes once that has succeeded.
-    pub(super) leaving: Mutex<VecDeque<Leaving>>,
+    pub(super) order: EvictionOrder,
     clock: AtomicU64,
-    pub evicted_bytes: AtomicU64,
     /// No backend names it any more.
-    pub(super) is_closed: AtomicBool,
-    /// It is closed and its context is the caller's, so rooms leave as soon as they can.
-    pub(super) is_departing: AtomicBool,
-    /// It only holds what others have evicted.
-    pub(super) is_spill: bool,
+    is_orphaned: AtomicBool,
+    /// Its context is the caller's, who may destroy it once the backend is freed.
+    pub(super) is_borrowed: bool,
+    kind: NodeKind,
+    pub evicted_bytes: AtomicU64,
+    /// Oldest first.
+    background_jobs: Mutex<VecDeque<BackgroundJob>, { rank::CATALOG }>,
     spill: OnceCell<Arc<MemoryNode>>,
-    inbound: OnceCell<Stream>,
-    outbound: OnceCell<Stream>,
-    thread: OnceCell<Stream>,
+    pub(super) streams: MoveStreams,
     pub pool: PoolOwner,
 }
 
-static NODES: PerProcess<Mutex<Vec<Weak<MemoryNode>>>> = PerProcess::new();
+/// Each backend's node, beside the address of its engine.
+type Nodes = Vec<(usize, Weak<MemoryNode>)>;
+
+static NODES: PerProcess<Mutex<Nodes, { rank::CATALOG }>> = PerProcess::new();
 
 impl MemoryNode {
-    pub fn new(engine: Arc<Engine>, limit: Option<usize>) -> Arc<Self> {
-        let node = Self::build(engine, limit, false);
+    pub fn new(engine: Arc<Engine>, limit: Option<usize>, is_borrowed: bool) -> Arc<Self> {
+        let kind =
+            if engine.device.framework == Framework::Native { NodeKind::Host } else { NodeKind::Device };
+        let node = Self::build(engine, limit, kind, is_borrowed);
         let mut nodes = NODES.get().lock();
-        nodes.retain(|node| node.strong_count() > 0);
-        nodes.push(Arc::downgrade(&node));
+        nodes.retain(|(_, node)| node.strong_count() > 0);
+        nodes.push((Arc::as_ptr(node.engine()) as usize, Arc::downgrade(&node)));
         node
     }
 
-    fn build(engine: Arc<Engine>, limit: Option<usize>, is_spill: bool) -> Arc<Self> {
+    fn build(engine: Arc<Engine>, limit: Option<usize>, kind: NodeKind, is_borrowed: bool) -> Arc<Self> {
         Arc::new(Self {
-            rooms: Mutex::default(),
-            leaving: Mutex::default(),
+            order: EvictionOrder::default(),
             clock: 0.into(),
+            is_orphaned: false.into(),
+            is_borrowed,
+            kind,
             evicted_bytes: 0.into(),
-            is_closed: false.into(),
-            is_departing: false.into(),
-            is_spill,
+            background_jobs: Mutex::default(),
             spill: OnceCell::new(),
-            inbound: OnceCell::new(),
-            outbound: OnceCell::new(),
-            thread: OnceCell::new(),
+            streams: MoveStreams::default(),
             pool: PoolOwner::new(engine, limit),
         })
     }
@@ -79,23 +73,28 @@ impl MemoryNode {
 
     #[inline]
     pub fn check_stream(&self, stream: Option<&Stream>) -> Result {
-        let other = stream
-            .map(|stream| stream.timeline().context())
-            .filter(|other| !Arc::ptr_eq(other, &self.engine().context));
-        other.map_or(Ok(()), |other| {
-            Err(error!(
-                WrongBackend,
-                "the stream is on {}, not in this context of {}",
-                other.device(),
-                self.engine().device
-            ))
-        })
+        let Some(timeline) = stream.map(Stream::timeline) else { return Ok(()) };
+        ensure!(
+            timeline.is_on(&self.engine().context),
+            WrongBackend,
+            "the stream is on {}, not in this context of {}",
+            timeline.context().device(),
+            self.engine().device
+        );
+        Ok(())
     }
 
     /// Tells nodes apart for as long as they live.
     #[inline]
     pub(super) fn id(&self) -> usize {
         std::ptr::from_ref(self) as usize
+    }
+
+    pub(super) fn describe(&self) -> Node {
+        let device = self.engine().device;
+        let hardware =
+            device.uuid.map_or(std::ptr::from_ref(device) as u64, |uuid| u128::from_ne_bytes(uuid) as u64);
+        Node { id: self.id(), kind: self.kind, hardware }
     }
 
     /// Threads that race may get the same time, which only blurs the order of eviction.
@@ -106,25 +105,38 @@ impl MemoryNode {
         now
     }
 
+    #[inline]
+    pub(super) fn is_orphaned(&self) -> bool {
+        self.is_orphaned.load(SeqCst)
+    }
+
     /// Host memory for this node's tensors, outside its limit.
     pub(super) fn spill(&self) -> &Arc<Self> {
-        self.spill.get_or_init(|| Self::build(Engine::native().clone(), None, true))
+        self.spill.get_or_init(|| Self::build(Engine::native().clone(), None, NodeKind::Spill, false))
     }
 
-    fn stream<'a>(&self, slot: &'a OnceCell<Stream>, engine: &Engine) -> Result<&'a Stream> {
-        slot.get_or_try_init(|| engine.new_stream(&self.pool.streams, None))
+    pub(super) fn note_background_job(&self, storage: &Arc<Storage>, id: JobId, background: Background) {
+        self.background_jobs.lock().push_back((Arc::downgrade(storage), id, background));
     }
 
-    pub(super) fn inbound(&self) -> Result<&Stream> {
-        self.stream(&self.inbound, self.engine())
+    /// Commits the background jobs that `is_due`, up to the first that is not. True if there was one.
+    fn commit_jobs(&self, is_due: impl Fn(&Background) -> bool) -> bool {
+        let jobs = self.background_jobs.lock();
+        let due: Vec<_> = jobs.iter().take_while(|job| is_due(&job.2)).cloned().collect();
+        drop(jobs);
+        for (storage, id, background) in &due {
+            storage.upgrade().inspect(|storage| storage.finish_job(id, background));
+            // Only now, so that a thread which synchronizes meanwhile waits for it too.
+            let mut jobs = self.background_jobs.lock();
+            if jobs.front().is_some_and(|job| job.2.is_same(background)) {
+                jobs.pop_front();
+            }
+        }
+        !due.is_empty()
     }
 
-    pub(super) fn outbound(&self) -> Result<&Stream> {
-        self.stream(&self.outbound, self.engine())
-    }
-
-    pub(super) fn thread(&self) -> Result<&Stream> {
-        self.stream(&self.thread, Engine::native())
+    pub(super) fn commit_finished_jobs(&self) -> bool {
+        self.commit_jobs(Background::is_over)
     }
 
     pub fn allocate(self: &Arc<Self>, request: Request) -> Result<Block> {
@@ -135,52 +147,61 @@ impl MemoryNode {
                 result => return result,
             }
             if !self.make_room(request.size)? {
-                // Another thread may have evicted the last room meanwhile.
+                // Another thread may have evicted the last replica meanwhile.
                 return self.pool.allocate(request);
             }
         }
     }
 
-    /// Evicts one room: this node's, or if the device itself is full, another's on it.
+    /// Evicts one replica: this node's, or if the device itself is full, another's on it.
     fn make_room(self: &Arc<Self>, size: usize) -> Result<bool> {
-        if self.evict_oldest()? {
+        if self.evict_one()? {
             return Ok(true);
         }
         if self.engine().device.traits.shares_host_memory || !self.pool.is_within_limit(size) {
             return Ok(false);
         }
-        let nodes: Vec<_> = NODES.get().lock().iter().filter_map(Weak::upgrade).collect();
-        let mut neighbours = nodes.iter().filter(|node| Arc::ptr_eq(node.engine(), self.engine()));
-        neighbours.try_fold(false, |has_evicted, node| Ok(has_evicted || node.evict_oldest()?))
+        let (engine, nodes) = (Arc::as_ptr(self.engine()) as usize, NODES.get().lock().clone());
+        for neighbour in nodes.iter().filter(|node| node.0 == engine).filter_map(|node| node.1.upgrade()) {
+            if neighbour.evict_one()? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub fn synchronize(self: &Arc<Self>) -> Result {
         let (own, default) = (self.pool.streams.synchronize(), self.engine().streams.synchronize());
-        own.and(default).and(self.finish_evictions(true).map(drop))
+        self.commit_jobs(|_| true);
+        own.and(default)
     }
 
     pub fn trim(self: &Arc<Self>) -> Result {
-        self.finish_evictions(true)?;
+        self.commit_jobs(|_| true);
         self.pool.trim();
         self.spill.get().inspect(|spill| spill.pool.trim());
         self.engine().trim();
         Ok(())
     }
 
-    pub(super) fn listed_rooms(&self) -> Vec<(Arc<Storage>, RoomKey)> {
-        let rooms = self.rooms.lock();
-        let room = |(listing, (storage, range)): (&Listing, &Listed)| {
-            Some((storage.upgrade()?, RoomKey { range: range.clone(), id: listing.2 }))
-        };
-        rooms.iter().filter_map(room).collect()
+    /// For when no backend names the node any more.
+    pub fn orphan(self: &Arc<Self>) {
+        self.is_orphaned.store(true, SeqCst);
+        self.commit_finished_jobs();
+        for (storage, replica) in self.order.replicas() {
+            storage.leave_if_orphaned(replica, self);
+        }
     }
 
-    /// The size and label of each tensor's room, and whether its memory is adopted.
-    pub fn describe_rooms(&self) -> Vec<(usize, Option<Box<str>>, bool)> {
-        let describe = |(storage, key): (Arc<Storage>, RoomKey)| {
-            let is_home = storage.state.lock().rooms.get_mut(&key.range, key.id)?.is_home();
-            Some((key.range.len(), storage.label(), is_home))
+    /// The size and label of each replica, and whether its memory is adopted.
+    pub fn describe_replicas(&self) -> Vec<(usize, Option<Box<str>>, bool)> {
+        let describe = |(storage, id): (Arc<Storage>, _)| {
+            let (size, is_adopted) = storage.with_state(|state| {
+                let (memory, range) = state.replica(id, self.describe())?;
+                Some((range.len(), memory.allocation.is_adopted()))
+            })?;
+            Some((size, storage.label(), is_adopted))
         };
-        self.listed_rooms().into_iter().filter_map(describe).collect()
+        self.order.replicas().into_iter().filter_map(describe).collect()
     }
 }

@@ -1,308 +1,297 @@
-//! The state that a tensor shares with its slices: its rooms, and which of them serves a request.
+//! The lock around a tensor's state, and the loop that takes a request from plan to commit.
 
 use super::MemoryNode;
-use super::aliasing::Lent;
-use super::loan::LoanRecord;
-use super::node::{Listing, PARKED};
-use super::rooms::{Move, Urgency};
-use crate::error::Result;
-use crate::framework::Space;
-use crate::intervals::{Intervals, covers, hull};
-use crate::memory::{Access, Allocation, Request};
-use crate::registry::Handle;
-use crate::sync::{Backoff, SpinLock};
-use rangemap::RangeSet;
-use smallvec::SmallVec;
+use super::moves::{self, Background, MoveMode, ReplicaMemory};
+use super::state::{Event, JobId, ReplicaId, Request, Step, Turn};
+use crate::error::{Result, catch_panic};
+use crate::framework::retry_wait;
+use crate::memory::{Allocation, Ownership};
+use crate::sync::{Notifier, SpinGuard, SpinLock, rank};
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
-#[derive(Clone, PartialEq, Eq)]
-pub struct RoomKey {
-    pub range: Range<usize>,
-    pub id: u64,
-}
+/// Most waits are for a small move, which ends sooner than a sleeping thread wakes.
+const SPIN_TIME: Duration = Duration::from_micros(20);
 
-/// Space on one node for one range of the storage.
-pub struct Room {
-    pub allocation: Arc<Allocation>,
-    /// In the storage's offsets. Bytes that are still arriving count, since work on them waits.
-    pub valid: RangeSet<usize>,
-    pub loans: usize,
-    pub last_used: u64,
-    /// Bytes whose eviction has begun, and that nobody has asked for since.
-    pub leaving: RangeSet<usize>,
-    /// Host memory is worth pinning once it crosses the bus a second time.
-    pub has_crossed: bool,
-    pub listing: Listing,
-    pub node: Arc<MemoryNode>,
-}
+pub type State = super::state::State<ReplicaMemory>;
+type Guard<'a> = SpinGuard<'a, State, { rank::TENSOR }>;
 
-impl Room {
-    /// Imported memory, which is never evicted, and gets the latest bytes at the end.
-    pub fn is_home(&self) -> bool {
-        self.allocation.is_adopted()
-    }
-
-    #[inline]
-    pub fn holds(&self, range: &Range<usize>) -> bool {
-        self.valid.get(&range.start).is_some_and(|valid| valid.end >= range.end)
-    }
-
-    /// Moves it to another place in its node's order of eviction.
-    #[cold]
-    pub fn relist(&mut self, stamp: u64) {
-        let mut rooms = self.node.rooms.lock();
-        if let Some(listed) = rooms.remove(&self.listing) {
-            self.listing.0 = stamp;
-            rooms.insert(self.listing, listed);
-        }
-    }
-
-    #[inline]
-    pub fn is_on(&self, node: &Arc<MemoryNode>) -> bool {
-        Arc::ptr_eq(&self.node, node)
-    }
-}
-
-impl Drop for Room {
-    fn drop(&mut self) {
-        self.node.rooms.lock().remove(&self.listing);
-    }
-}
-
-/// The latest request, for as long as repeating it would change nothing.
-pub struct Steady {
-    pub range: Range<usize>,
-    pub room: RoomKey,
-    /// The id of the room's node.
-    pub node: usize,
-    /// No other room has any of the bytes, so a write changes nothing either.
-    pub is_only_copy: bool,
-}
-
-pub struct State {
-    /// Cleared by whatever changes which bytes are valid where.
-    pub steady: Option<Steady>,
-    pub rooms: Intervals<Room>,
-    /// Loans that overlap, unless both only read, are in one room.
-    pub loans: Intervals<LoanRecord>,
-    pub moves: Intervals<Move>,
-    pub written: RangeSet<usize>,
-    pub home: Option<RoomKey>,
-    pub label: Option<Box<str>>,
-    pub storage: Weak<Storage>,
-    last_id: u64,
-}
-
+/// What a tensor shares with its slices. Eviction and reports hold it too, so it is the count of
+/// handles in the state, and not this object's life, that says when the tensor is gone.
 pub struct Storage {
-    pub state: SpinLock<State>,
+    state: SpinLock<State, { rank::TENSOR }>,
+    /// Grows whenever a request that waits should plan again.
+    progress: AtomicU64,
+    has_progress: Notifier,
     pub is_read_only: bool,
+    details: SpinLock<Details>,
 }
 
-/// Where a request can be served.
-struct Choice {
-    /// The range that its room must cover.
-    range: Range<usize>,
-    room: Option<RoomKey>,
-    /// Loans that must join it there.
-    joining: Vec<Lent>,
+#[derive(Default)]
+struct Details {
+    label: Option<Box<str>>,
+    import: Option<Arc<Allocation>>,
+    producer: Option<Ownership>,
 }
 
-impl State {
-    #[inline]
-    pub fn new_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
-    }
-
-    #[inline(always)]
-    pub fn room(&mut self, key: &RoomKey) -> &mut Room {
-        self.rooms.get_mut(&key.range, key.id).expect("the room exists")
-    }
-
-    /// The rooms that overlap `range` and pass `filter`.
-    #[inline]
-    pub fn rooms_in(
-        &self,
-        range: &Range<usize>,
-        filter: impl Fn(&RoomKey, &Room) -> bool,
-    ) -> SmallVec<[RoomKey; 4]> {
-        let mut keys = SmallVec::new();
-        self.rooms.overlapping(range, |id, range, room| {
-            keys.extend(Some(RoomKey { range: range.clone(), id }).filter(|key| filter(key, room)));
-        });
-        keys
-    }
-
-    pub fn add_room(
-        &mut self,
-        node: &Arc<MemoryNode>,
-        range: Range<usize>,
-        allocation: Allocation,
-    ) -> RoomKey {
-        let (id, last_used) = (self.new_id(), node.tick());
-        let listing =
-            (if allocation.is_adopted() { PARKED } else { last_used }, self.storage.as_ptr() as usize, id);
-        node.rooms.lock().insert(listing, (self.storage.clone(), range.clone()));
-        let (allocation, valid, node) = (Arc::new(allocation), RangeSet::new(), node.clone());
-        let room = Room {
-            allocation,
-            valid,
-            loans: 0,
-            last_used,
-            leaving: RangeSet::new(),
-            has_crossed: false,
-            listing,
-            node,
-        };
-        self.rooms.insert(range.clone(), id, room);
-        RoomKey { range, id }
-    }
-
-    fn choose(&self, range: &Range<usize>, node: &Arc<MemoryNode>, access: Access) -> Result<Choice> {
-        let mut joining = self.loans_bound_to(range, node, access.writes())?;
-        let needed = joining.iter().fold(range.clone(), |needed, lent| hull(&needed, &lent.range));
-        let mut best = None;
-        self.rooms.overlapping(range, |id, held, room| {
-            if room.is_on(node) && covers(held, &needed) {
-                let staying = || joining.iter().filter(|lent| lent.record.room.id == id);
-                let merit = (
-                    staying().any(|lent| lent.record.is_fixed),
-                    staying().count(),
-                    room.is_home(),
-                    room.holds(range),
-                );
-                if best.as_ref().is_none_or(|(most, _)| merit > *most) {
-                    best = Some((merit, RoomKey { range: held.clone(), id }));
-                }
-            }
-        });
-        let room = best.map(|(_, key)| key);
-        joining.retain(|lent| Some(&lent.record.room) != room.as_ref());
-        if let Some(Lent { range: fixed, .. }) = joining.iter().find(|lent| lent.record.is_fixed) {
-            return Err(error!(
-                Busy,
-                "bytes {fixed:?} of the tensor are on loan at an address that has no room around it for bytes \
-                 {range:?}; acquire the larger range first"
-            ));
-        }
-        Ok(Choice { range: needed, room, joining })
-    }
+/// How the steps of a plan are taken.
+pub struct Executor<'a> {
+    pub mode: MoveMode<'a>,
+    /// Whether to wait for other threads' work on the same bytes, or to give up.
+    pub waits: bool,
+    pub allocate: &'a dyn Fn(&Range<usize>) -> Result<ReplicaMemory>,
+    /// Counts the bytes that are moved.
+    pub counter: Option<&'a AtomicU64>,
 }
 
-pub fn room_request(range: &Range<usize>) -> Request {
-    Request { size: range.len(), space: Space::Device, is_zeroed: false }
+impl Executor<'_> {
+    /// For plans that only move bytes between replicas that exist.
+    pub const BLOCKING: Self = Self {
+        mode: MoveMode::Blocking,
+        waits: true,
+        allocate: &|_| Err(error!(Internal, "the plan asked for a replica")),
+        counter: None,
+    };
 }
 
 impl Storage {
-    pub fn new(is_read_only: bool) -> Arc<Self> {
-        Arc::new_cyclic(|storage| {
-            let (rooms, loans, moves, written) = Default::default();
-            let state = State {
-                steady: None,
-                rooms,
-                loans,
-                moves,
-                written,
-                home: None,
-                label: None,
-                storage: storage.clone(),
-                last_id: 0,
-            };
-            Self { state: SpinLock::new(state), is_read_only }
-        })
+    #[expect(clippy::new_ret_no_self, reason = "a storage begins with one handle")]
+    pub fn new(is_read_only: bool) -> StorageHandle {
+        let (state, (progress, has_progress, details)) = (SpinLock::new(State::new()), Default::default());
+        StorageHandle(Some(Arc::new(Self { state, progress, has_progress, is_read_only, details })))
+    }
+
+    /// A storage whose home is the producer's memory, which counts as `node`'s.
+    pub fn import(
+        allocation: Arc<Allocation>,
+        node: &Arc<MemoryNode>,
+        producer: Ownership,
+        is_read_only: bool,
+    ) -> StorageHandle {
+        let (storage, size) = (Self::new(is_read_only), allocation.size);
+        if size > 0 {
+            let memory = ReplicaMemory::new(allocation.clone(), node, &storage, 0);
+            storage.with_state(|state| state.import(memory, size));
+        }
+        *storage.details.lock() = Details { label: None, import: Some(allocation), producer: Some(producer) };
+        storage
     }
 
     pub fn label(&self) -> Option<Box<str>> {
-        self.state.lock().label.clone()
+        self.details.lock().label.clone()
     }
 
-    /// Runs `work` under the lock, with a room on `node` in which `range`, which is not empty, may
-    /// be used with `access`.
-    #[inline]
-    pub fn with_room<R>(
-        &self,
-        range: &Range<usize>,
-        node: &Arc<MemoryNode>,
-        access: Access,
-        work: impl FnOnce(&mut State, RoomKey) -> Result<R>,
-    ) -> Result<R> {
-        let (mut spare, mut backoff) = (None, Backoff::default());
-        loop {
-            let mut state = self.state.lock();
-            state.steady = None;
-            let choice = state.choose(range, node, access)?;
-            state.settle(&choice.range);
-            // A call on another thread has looked a loan up, and is still using its room.
-            if choice
-                .joining
-                .iter()
-                .any(|lent| Arc::strong_count(&state.room(&lent.record.room).allocation) > 1)
-            {
-                drop(state);
-                backoff.pause();
-                continue;
-            }
-            let key = match (choice.room, spare.take()) {
-                (Some(key), _) => key,
-                (None, Some((covered, block))) if covered == choice.range => {
-                    state.compact(&covered, node);
-                    state.add_room(node, covered, Allocation::from_block(block, Handle::NONE))
-                }
-                (None, unfit) => {
-                    drop((state, unfit));
-                    let block = node.allocate(room_request(&choice.range))?;
-                    spare = Some((choice.range, block));
-                    continue;
-                }
-            };
-            let room = state.room(&key);
-            room.last_used = node.tick();
-            room.leaving.remove(choice.range.clone());
-            if access != Access::Discard {
-                state.commit_discards(range);
-            }
-            state.move_loans(&choice.joining, &key)?;
-            return work(&mut state, key);
-        }
+    pub fn set_label(&self, label: Option<Box<str>>) {
+        self.details.lock().label = label;
     }
 
-    /// Counts as a use of the rooms on `node` that cover `range`. True if one has the bytes, or is
-    /// getting them.
-    pub fn touch(&self, range: &Range<usize>, node: &Arc<MemoryNode>) -> bool {
-        let (mut state, mut is_there) = (self.state.lock(), false);
-        for key in state.rooms_in(range, |key, room| room.is_on(node) && covers(&key.range, range)) {
-            let room = state.room(&key);
-            room.last_used = node.tick();
-            room.leaving.remove(range.clone());
-            is_there |= room.holds(range);
-        }
-        is_there
-    }
-
-    pub fn prefetch(&self, range: &Range<usize>, node: &Arc<MemoryNode>) -> Result {
-        if range.is_empty() || self.touch(range, node) {
+    pub fn make_exclusive(self: &Arc<Self>, range: &Range<usize>) -> Result {
+        if range.is_empty() || !self.with_state(|state| state.make_exclusive(range)) {
             return Ok(());
         }
-        self.with_room(range, node, Access::Read, |state, key| {
-            state.fill(&key, range, Urgency::Background(node))?;
-            state.outdate_and_shed(&key, range, false);
-            Ok(())
+        let mut details = self.details.lock();
+        let producer = details.producer.take().zip(details.import.clone());
+        drop(details);
+        producer.map_or(Ok(()), |(producer, allocation)| producer.end_after_its_work(&allocation))
+    }
+
+    #[inline]
+    pub fn with_state<R>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        self.unlock(state);
+        result
+    }
+
+    /// For changes that make no events. It never waits, so a shard may be held.
+    #[inline]
+    pub fn try_with_state<R>(&self, change: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
+        change(&mut *self.state.try_lock()?)
+    }
+
+    #[inline]
+    fn unlock(self: &Arc<Self>, state: Guard) {
+        if state.has_events() {
+            self.publish_and_unlock(state);
+        }
+    }
+
+    /// The order of eviction changes under the lock, so that it always agrees with the state.
+    #[inline(never)]
+    fn publish_and_unlock(self: &Arc<Self>, mut state: Guard) {
+        let (mut removed, mut has_progress) = (Vec::new(), false);
+        for event in state.take_events() {
+            match event {
+                Event::Listed { memory, replica, from, to } => memory.node.list(self, replica, from, to),
+                Event::Removed { memory, replica, from } => removed.push(memory.unlist(self, replica, from)),
+                Event::Progress => has_progress = true,
+            }
+        }
+        if has_progress {
+            self.progress.fetch_add(1, SeqCst);
+        }
+        drop(state);
+        drop(removed);
+        if has_progress {
+            self.has_progress.notify_all();
+        }
+    }
+
+    /// Takes the steps that `plan` asks for until it is done. None if the executor gave up, or left
+    /// a job to the background.
+    pub fn run<R>(
+        self: &Arc<Self>,
+        executor: &Executor,
+        mut plan: impl FnMut(&mut State, Turn) -> Result<Step<ReplicaMemory, R>>,
+    ) -> Result<Option<R>> {
+        // Declared first, so that memory which is not needed after all is freed with no lock held.
+        let (mut allocated_for, mut allocated) = (Vec::new(), Vec::new());
+        let (mut state, mut turn, mut ticket) = (self.state.lock(), Turn::LAST, None);
+        let result = loop {
+            let step = plan(&mut state, turn);
+            if !matches!(step, Ok(Step::Wait(_))) {
+                state.leave_line(&mut ticket);
+            }
+            match step {
+                Err(error) => break Err(error),
+                Ok(Step::Done(value)) => break Ok(Some(value)),
+                Ok(Step::Wait(_)) if !executor.waits => break Ok(None),
+                Ok(Step::Wait(range)) => {
+                    turn = state.wait_in_line(&mut ticket, range.clone());
+                    self.wait(state, &range);
+                    state = self.state.lock();
+                }
+                Ok(Step::Allocate(ranges)) if ranges == allocated_for => {
+                    for (range, memory) in allocated_for.drain(..).zip(allocated.drain(..)) {
+                        state.add_replica(memory, range);
+                    }
+                }
+                Ok(Step::Allocate(ranges)) => {
+                    self.unlock(state);
+                    allocated.clear();
+                    allocated = ranges.iter().map(executor.allocate).collect::<Result<_>>()?;
+                    allocated_for = ranges;
+                    state = self.state.lock();
+                }
+                Ok(Step::Run(job)) => {
+                    self.unlock(state);
+                    let mode = if job.moves_loans { MoveMode::Blocking } else { executor.mode };
+                    let outcome = catch_panic(|| moves::execute(job.moves, mode, executor.counter));
+                    if let (Ok(Some(background)), MoveMode::Background(node)) = (&outcome, mode) {
+                        self.with_state(|state| state.detach(&job.id, background.clone()));
+                        node.note_background_job(self, job.id, background.clone());
+                        return Ok(None);
+                    }
+                    state = self.state.lock();
+                    state.commit(&job.id, outcome.is_ok());
+                    if let Err(error) = outcome {
+                        break Err(error);
+                    }
+                    // What it has fetched must not be taken away by those who waited meanwhile.
+                    turn = Turn::FIRST;
+                }
+            }
+        };
+        self.unlock(state);
+        result
+    }
+
+    /// Unlocks, and returns when something has changed that may concern `range`.
+    fn wait(self: &Arc<Self>, state: Guard, range: &Range<usize>) {
+        let (job, seen) = (state.background_job(range), self.progress.load(SeqCst));
+        self.unlock(state);
+        match job {
+            Some((id, background)) => self.finish_job(&id, &background),
+            None => self.has_progress.wait_until(SPIN_TIME, || self.progress.load(SeqCst) != seen),
+        }
+    }
+
+    pub fn finish_job(self: &Arc<Self>, id: &JobId, background: &Background) {
+        let has_succeeded = background.wait();
+        self.with_state(|state| state.commit(id, has_succeeded));
+    }
+
+    /// Gets a replica on `node` ready for the request, and calls `grant` with it under the lock.
+    pub fn access<R>(
+        self: &Arc<Self>,
+        request: &Request,
+        node: &Arc<MemoryNode>,
+        mode: MoveMode,
+        grant: impl Fn(&mut State, ReplicaId) -> R,
+    ) -> Result<Option<R>> {
+        let allocate = |range: &Range<usize>| {
+            self.compact(range, node);
+            Ok(ReplicaMemory::of_block(node.allocate(moves::request_for(range))?, node, self, range))
+        };
+        let executor = Executor { mode, allocate: &allocate, ..Executor::BLOCKING };
+        self.run(&executor, |state, turn| {
+            Ok(state.plan_access(request, turn)?.map(|replica| grant(state, replica)))
         })
+    }
+
+    /// Runs a plan that brings bytes back to their owner. Nothing else would, so it is tried again.
+    pub fn write_back(
+        self: &Arc<Self>,
+        plan: impl Fn(&mut State) -> Result<Step<ReplicaMemory, ()>>,
+    ) -> Result {
+        let mut result = Ok(());
+        let _ = retry_wait(|| {
+            result = self.run(&Executor::BLOCKING, |state, _| plan(state)).map(drop);
+            result.clone()
+        });
+        result.map_err(|error| error.during("writing a tensor back to its owner's memory"))
+    }
+
+    pub fn remove_handle(self: &Arc<Self>) -> Result {
+        if self.with_state(State::remove_handle) { self.close() } else { Ok(()) }
+    }
+
+    /// Follows the last handle, on its thread.
+    #[inline(never)]
+    pub fn close(self: &Arc<Self>) -> Result {
+        let details = std::mem::take(&mut *self.details.lock());
+        let result = if details.import.is_some() { self.write_back(State::plan_close) } else { Ok(()) };
+        self.with_state(State::clear);
+        // The producer's deleter comes last, since it may destroy a context that the nodes borrow.
+        drop(details);
+        result
     }
 }
 
-impl Drop for Storage {
+/// A reference to a storage that counts as one of its handles. Empty only once it is closed.
+pub struct StorageHandle(Option<Arc<Storage>>);
+
+impl StorageHandle {
+    /// For a handle that the state has counted already.
+    pub fn counted(storage: Arc<Storage>) -> Self {
+        Self(Some(storage))
+    }
+
+    pub fn close(mut self) -> Result {
+        self.0.take().map_or(Ok(()), |storage| storage.remove_handle())
+    }
+}
+
+impl std::ops::Deref for StorageHandle {
+    type Target = Arc<Storage>;
+    #[inline]
+    fn deref(&self) -> &Arc<Storage> {
+        self.0.as_ref().expect("the handle is open")
+    }
+}
+
+impl Clone for StorageHandle {
+    fn clone(&self) -> Self {
+        self.with_state(State::add_handle);
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for StorageHandle {
     fn drop(&mut self) {
-        let state = self.state.get_mut();
-        let Some(home) = state.home.clone() else { return };
-        if !home.range.is_empty() {
-            state.settle(&home.range);
-            // Nobody is left to tell if the device that has the latest bytes is gone.
-            let _ = crate::framework::retry_wait(|| state.fill(&home, &home.range, Urgency::Blocking));
-        }
-        // The producer's deleter comes last, since it may destroy a context that the nodes borrow.
-        let _last = state.room(&home).allocation.clone();
-        state.rooms = Intervals::default();
+        // Nobody is left to hear of a failure.
+        let _ = self.0.take().map(|storage| storage.remove_handle());
     }
 }

@@ -97,7 +97,8 @@ impl Module {
         loaded.map_err(|why| if is_bad_code { error!(Build, "{why}:\n{}", text(&log)) } else { why })?;
         let raw = module as usize;
         // SAFETY: unloads that module, once.
-        let _owner = handle.owner(move |api| _ = unsafe { (api.cuModuleUnload)(raw as CUmodule) });
+        let _owner =
+            handle.owner_released_later(move |api| _ = unsafe { (api.cuModuleUnload)(raw as CUmodule) });
         Ok(Self { handle, raw, _owner })
     }
 

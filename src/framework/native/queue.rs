@@ -13,9 +13,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_micros(50);
+const SPIN_TIME: Duration = Duration::from_micros(50);
 
 type Job = Box<dyn FnOnce() -> Result + Send>;
+
+/// The first job that failed since the last report, by its number.
+type Failure = Arc<OnceCell<(u64, Error)>>;
 
 #[derive(Default)]
 struct Backlog {
@@ -23,8 +26,7 @@ struct Backlog {
     queued: AtomicU64,
     finished: AtomicU64,
     is_closed: AtomicBool,
-    /// The first job that failed, by its number.
-    failure: OnceCell<(u64, Error)>,
+    failure: SpinLock<Failure>,
     has_work: Notifier,
     has_progress: Notifier,
 }
@@ -33,29 +35,22 @@ impl Backlog {
     fn serve(&self) {
         for number in 1.. {
             self.has_work
-                .wait_until(PATIENCE, || self.queued.load(SeqCst) >= number || self.is_closed.load(SeqCst));
+                .wait_until(SPIN_TIME, || self.queued.load(SeqCst) >= number || self.is_closed.load(SeqCst));
             let Some(job) = self.jobs.lock().pop_front() else { return };
             if let Err(error) = catch_panic(job) {
-                let _ = self.failure.set((number, error));
+                let _ = self.failure.lock().set((number, error.during("background work")));
             }
             self.finished.store(number, SeqCst);
             self.has_progress.notify_all();
         }
     }
 
-    fn is_done(&self, number: u64) -> Result<bool> {
-        let is_done = self.finished.load(SeqCst) >= number;
-        match self.failure.get() {
-            Some((failed, error)) if is_done && *failed <= number => {
-                Err(error.clone().during("background work"))
-            }
-            _ => Ok(is_done),
-        }
+    fn is_done(&self, number: u64) -> bool {
+        self.finished.load(SeqCst) >= number
     }
 
-    fn wait(&self, number: u64) -> Result {
-        self.has_progress.wait_until(PATIENCE, || self.finished.load(SeqCst) >= number);
-        self.is_done(number).map(drop)
+    fn wait(&self, number: u64) {
+        self.has_progress.wait_until(SPIN_TIME, || self.is_done(number));
     }
 }
 
@@ -96,7 +91,8 @@ impl NativeQueue {
 
     fn fence(&self, time: Option<Arc<OnceCell<Instant>>>) -> Arc<dyn Fence> {
         let backlog = self.backlog.clone().unwrap_or_default();
-        Arc::new(NativeFence { number: backlog.queued.load(SeqCst), backlog, time })
+        let failure = time.as_ref().map(|_| backlog.failure.lock().clone());
+        Arc::new(NativeFence { number: backlog.queued.load(SeqCst), backlog, time, failure })
     }
 }
 
@@ -154,14 +150,23 @@ impl Queue for NativeQueue {
         self.submit(move || retry_wait(|| fence.wait())).map(|()| true)
     }
 
+    fn take_failure(&self) -> Result {
+        let Some(backlog) = &self.backlog else { return Ok(()) };
+        let mut failure = backlog.failure.lock();
+        let Some((_, error)) = failure.get().cloned() else { return Ok(()) };
+        *failure = Failure::default();
+        Err(error)
+    }
+
     fn is_idle(&self) -> bool {
-        self.backlog
-            .as_ref()
-            .is_none_or(|backlog| backlog.is_done(backlog.queued.load(SeqCst)).unwrap_or(false))
+        self.backlog.as_ref().is_none_or(|backlog| {
+            backlog.is_done(backlog.queued.load(SeqCst)) && backlog.failure.lock().get().is_none()
+        })
     }
 
     fn finish(&self) -> Result {
-        self.backlog.as_ref().map_or(Ok(()), |backlog| backlog.wait(backlog.queued.load(SeqCst)))
+        self.backlog.as_ref().inspect(|backlog| backlog.wait(backlog.queued.load(SeqCst)));
+        Ok(())
     }
 }
 
@@ -182,6 +187,7 @@ struct NativeFence {
     backlog: Arc<Backlog>,
     number: u64,
     time: Option<Arc<OnceCell<Instant>>>,
+    failure: Option<Failure>,
 }
 
 impl NativeFence {
@@ -192,11 +198,15 @@ impl NativeFence {
 
 impl Fence for NativeFence {
     fn is_done(&self) -> Result<bool> {
-        self.backlog.is_done(self.number)
+        if self.backlog.is_done(self.number) { self.wait().map(|()| true) } else { Ok(false) }
     }
 
     fn wait(&self) -> Result {
-        self.backlog.wait(self.number)
+        self.backlog.wait(self.number);
+        match self.failure.as_ref().and_then(|failure| failure.get()) {
+            Some((failed, error)) if *failed <= self.number => Err(error.clone()),
+            _ => Ok(()),
+        }
     }
 
     fn seconds_since(&self, start: &dyn Fence) -> Result<f64> {

@@ -1,0 +1,132 @@
+//! Outside owners: a DLPack producer or consumer, or a graph. Unlike the holder of a raw pointer, an
+//! owner cannot ask again. So each operation on its bytes waits for the owner's stream, and that
+//! stream then waits for the operation.
+
+use super::ordering::Dependencies;
+use super::tracker::{Company, Tracker};
+use super::{Access, Allocation, Use, aliases};
+use crate::error::Result;
+use crate::registry::Handle;
+use crate::stream::{Point, Timeline};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// An owner's part in the ordering of some bytes, which ends when this is dropped.
+pub struct Ownership {
+    tracker: Arc<Tracker>,
+    range: Range<usize>,
+    /// `NONE` if the owner has no stream.
+    timeline: Handle,
+    writes: bool,
+}
+
+impl Allocation {
+    pub fn add_owner(&self, range: Range<usize>, on: Option<&Timeline>, writes: bool) -> Ownership {
+        let timeline = on.map_or(Handle::NONE, Timeline::handle);
+        if !range.is_empty() {
+            self.tracker.with_company(|company| company.owners[usize::from(writes)].add(&range, timeline.0));
+        }
+        Ownership { tracker: self.tracker.clone(), range, timeline, writes }
+    }
+
+    /// Where an owner works now. Once the handle of its stream is freed, that may be any stream.
+    fn timeline_of_owner(&self, timeline: Handle) -> Result<Option<Arc<Timeline>>> {
+        if timeline == Handle::NONE {
+            return Ok(None);
+        }
+        match Timeline::find_open(timeline) {
+            None => Ok(self.engine().whole_device()?.and_then(|device| Timeline::find_open(device.handle()))),
+            open => Ok(open),
+        }
+    }
+}
+
+impl Use<'_> {
+    /// Gives these bytes to a consumer that works on `on`, after earlier work. If `waits`, that work
+    /// is over on return.
+    pub fn hand_over(&self, on: Option<&Timeline>, waits: bool) -> Result<Ownership> {
+        self.order_for_caller(on.filter(|_| !waits))?;
+        let allocation = self.allocation;
+        let was_exported = std::mem::replace(&mut allocation.details.lock().was_exported, true);
+        if !was_exported && !allocation.is_adopted() {
+            aliases::add(allocation);
+        }
+        Ok(allocation.add_owner(self.range.clone(), on, self.access.writes()))
+    }
+}
+
+impl Ownership {
+    /// Ends it, and orders later work behind what the owner has queued so far.
+    pub fn end_after_its_work(self, allocation: &Allocation) -> Result {
+        if let Some(timeline) =
+            allocation.timeline_of_owner(self.timeline)?.filter(|_| !self.range.is_empty())
+        {
+            let (tick, reach) = (timeline.mark_now().tick, allocation.reach(&self.range));
+            self.tracker.usage.lock().hazards.record(&timeline, tick, reach, self.writes);
+        }
+        Ok(())
+    }
+
+    /// The same for a consumer, which may have used the bytes on streams that it never named.
+    pub fn end_in_quarantine(mut self, allocation: &Allocation) {
+        if let Ok(Some(device)) = allocation.engine().whole_device() {
+            self = allocation.add_owner(self.range.clone(), Some(device), self.writes);
+        }
+        // This fails only for lack of host memory, and a deleter has nobody to tell.
+        let _ = self.end_after_its_work(allocation);
+    }
+}
+
+impl Drop for Ownership {
+    fn drop(&mut self) {
+        let (range, id) = (&self.range, self.timeline.0);
+        self.tracker.with_company(|company| company.owners[usize::from(self.writes)].subtract(range, id));
+    }
+}
+
+impl Company {
+    /// The timelines of the owners that conflict with a use.
+    pub fn owners_of(&self, range: &Range<usize>, writes: bool) -> impl Iterator<Item = Handle> {
+        let conflicting = self.owners[usize::from(!writes)..].iter();
+        conflicting.flat_map(|owners| owners.overlapping(range)).map(|(timeline, ..)| Handle(timeline))
+    }
+}
+
+/// An owner that one operation must be ordered with.
+pub(super) struct Partner {
+    handle: Handle,
+    /// None if it has no stream, or has the operation's.
+    timeline: Option<Arc<Timeline>>,
+    /// The program's own thread may use the bytes as soon as the call returns.
+    is_on_host: bool,
+}
+
+impl Dependencies<'_> {
+    pub(super) fn add_partner(&mut self, handle: Handle, used: &Use, on: Option<&Timeline>) -> Result {
+        let (allocation, is_host_memory) = (used.allocation, used.place().host().is_some());
+        if let Some(known) = self.partners.iter_mut().find(|partner| partner.handle == handle) {
+            known.is_on_host |= is_host_memory;
+            return Ok(());
+        }
+        let timeline = allocation.timeline_of_owner(handle)?;
+        let is_on_host = is_host_memory || timeline.is_none();
+        let is_same_queue = |owner: &Timeline| {
+            on.is_some_and(|on| on.is_on(owner.context()) && on.identity() == owner.identity())
+        };
+        let timeline = timeline.filter(|owner| !is_same_queue(owner));
+        timeline.as_ref().inspect(|owner| self.points.add(owner.now()));
+        if used.access != Access::ReadAhead {
+            self.partners.push(Partner { handle, timeline, is_on_host });
+        }
+        Ok(())
+    }
+
+    /// Makes the owners wait for `end`. Where one cannot, the caller does.
+    pub(super) fn hand_back(&self, end: Point) -> Result {
+        self.partners.iter().try_for_each(|partner| match &partner.timeline {
+            _ if partner.is_on_host => end.wait(),
+            Some(timeline) => timeline.wait_for(end),
+            None => Ok(()),
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! Replicas that an outside owner uses without asking: an import's memory, and what a graph holds.
+//!
+//! Such a replica is the *home* of those bytes, and they are *live*: the owner may read or write them
+//! whenever they are not on loan. So the end of each loan brings them home and outdates the copies.
+
+use super::jobs::Changes;
+use super::{Memory, PARKED, ReplicaId, State, Step, Turn};
+use crate::error::Result;
+use crate::intervals::{Intervals, intersection};
+use rangemap::{RangeMap, RangeSet};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+#[derive(Default)]
+pub(super) struct Homes {
+    /// The producer's memory, which covers the tensor.
+    import: Option<ReplicaId>,
+    /// The bytes of it that the producer may still use.
+    live: RangeSet<usize>,
+    /// The ranges that graphs use, under the id of their replica.
+    anchors: Intervals<usize>,
+    anchors_by_replica: BTreeMap<ReplicaId, usize>,
+}
+
+impl Homes {
+    pub fn import(&self) -> Option<ReplicaId> {
+        self.import
+    }
+
+    pub fn is_home(&self, replica: ReplicaId) -> bool {
+        self.import == Some(replica) || self.anchors_by_replica.contains_key(&replica)
+    }
+
+    pub fn is_anchored(&self, replica: ReplicaId, range: &Range<usize>) -> bool {
+        self.anchors.overlapping(range).any(|(id, ..)| id == replica as u64)
+    }
+
+    #[inline]
+    pub fn has_live_bytes(&self) -> bool {
+        !self.live.is_empty() || !self.anchors.is_empty()
+    }
+
+    /// The live parts of `range`, each with its home.
+    pub fn live_in(&self, range: &Range<usize>) -> RangeMap<usize, ReplicaId> {
+        let imported = self.live.overlapping(range).filter_map(|live| Some((live.clone(), self.import?)));
+        let anchored = self.anchors.overlapping(range).map(|(id, anchored, _)| (anchored, id as ReplicaId));
+        imported.chain(anchored).map(|(live, home)| (intersection(&live, range), home)).collect()
+    }
+}
+
+impl<M: Memory> State<M> {
+    /// Makes `memory` the home of all `size` bytes of a new tensor.
+    pub fn import(&mut self, memory: M, size: usize) {
+        let replica = self.replicas.add(memory, 0..size);
+        self.replicas.relist(replica, PARKED);
+        self.replicas.write(replica, &(0..size));
+        self.homes.import = Some(replica);
+        self.homes.live.insert(0..size);
+    }
+
+    /// Takes the producer's promise to leave `range` alone. True if it has given up all bytes.
+    pub fn make_exclusive(&mut self, range: &Range<usize>) -> bool {
+        self.homes.live.remove(range.clone());
+        self.homes.live.is_empty()
+    }
+
+    /// Makes the replica that `is_it`, in which `range` is on loan, the home of those bytes for a graph.
+    pub fn anchor(&mut self, range: &Range<usize>, is_it: impl Fn(&M) -> bool) -> Result<(ReplicaId, &M)> {
+        self.settle();
+        let covering = |node| self.replicas.covering(node, range);
+        let replica = self.replicas.nodes().flat_map(covering).find(|id| is_it(&self.replicas[*id].memory));
+        let replica =
+            replica.ok_or_else(|| error!(Internal, "bytes {range:?} of the tensor are not on loan"))?;
+        if let Some((bytes, home)) = self.homes.live_in(range).into_iter().find(|(_, home)| *home != replica)
+        {
+            let why = if self.homes.import == Some(home) {
+                "are imported from memory elsewhere, which a replay would not read or write; advise CO_ADVICE_EXCLUSIVE"
+            } else {
+                "are held by a graph at another address; before any capture, acquire the whole tensor once"
+            };
+            return Err(error!(Unsupported, "a graph cannot use bytes {bytes:?} of the tensor: they {why}"));
+        }
+        self.replicas.note_written(range);
+        self.homes.anchors.add(range, replica as u64);
+        *self.homes.anchors_by_replica.entry(replica).or_default() += 1;
+        self.handles += 1;
+        Ok((replica, &self.replicas[replica].memory))
+    }
+
+    /// Undoes `anchor`, but for its handle.
+    pub fn remove_anchor(&mut self, replica: ReplicaId, range: &Range<usize>) {
+        self.homes.anchors.subtract(range, replica as u64);
+        match self.homes.anchors_by_replica.get_mut(&replica) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = self.homes.anchors_by_replica.remove(&replica),
+        }
+        self.unpark(replica);
+    }
+
+    /// After a loan of `range`: brings its live bytes home, and outdates the copies that are not on loan.
+    pub fn plan_write_back(&mut self, range: &Range<usize>) -> Result<Step<M, ()>> {
+        self.settle();
+        let live = self.homes.live_in(range);
+        if !live.is_empty() && !self.schedule.may_proceed(range, Turn::FIRST) {
+            return Ok(Step::Wait(range.clone()));
+        }
+        let mut fetches = Vec::new();
+        for (bytes, home) in live.iter() {
+            for stale in self.replicas[*home].valid.gaps(bytes) {
+                // What is still on loan for writing comes home when that loan ends.
+                for finished in self.loans.being_written(&stale).gaps(&stale) {
+                    self.replicas.plan_fill(*home, &finished, &mut fetches)?;
+                }
+            }
+        }
+        if !fetches.is_empty() {
+            return Ok(self.start(range.clone(), Changes { fetches, ..Changes::default() }));
+        }
+        live.iter().for_each(|(bytes, home)| self.outdate_copies(*home, bytes));
+        Ok(Step::Done(()))
+    }
+
+    fn outdate_copies(&mut self, home: ReplicaId, range: &Range<usize>) {
+        for (run, holders) in self.replicas.runs(range).into_iter().filter(|run| run.1.contains(&home)) {
+            for copy in holders.into_iter().filter(|holder| *holder != home) {
+                let lent: RangeSet<_> = self.loans.in_replica(copy, &run).collect();
+                lent.gaps(&run).for_each(|unlent| self.replicas.invalidate(copy, &unlent));
+            }
+        }
+    }
+
+    /// After the last handle: gives an import's producer the latest bytes.
+    pub fn plan_close(&mut self) -> Result<Step<M, ()>> {
+        self.settle();
+        let Some(home) = self.homes.import else { return Ok(Step::Done(())) };
+        let (range, mut fetches) = (self.replicas[home].range.clone(), Vec::new());
+        if self.schedule.is_claimed(&range) {
+            return Ok(Step::Wait(range));
+        }
+        self.replicas.plan_fill(home, &range, &mut fetches)?;
+        Ok(if fetches.is_empty() {
+            Step::Done(())
+        } else {
+            self.start(range, Changes { fetches, ..Changes::default() })
+        })
+    }
+
+    /// Removes every replica. Jobs that are still in flight keep the memory that they use.
+    pub fn clear(&mut self) {
+        self.replicas.clear();
+        self.schedule.clear();
+        self.homes = Homes::default();
+        self.note_progress();
+    }
+}
