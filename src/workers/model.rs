@@ -1,14 +1,12 @@
 //! Callers and workers under every schedule that shuttle tries.
 
-use super::team::Team;
+use super::team::{Team, Worker};
 use super::with_team;
 use crate::sync::{AtomicU64, Backoff, explore};
 use shuttle::thread::spawn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
-
-const WORKERS: u64 = 2;
 
 /// Never wakes by itself, so a lost wake-up ends the model at shuttle's limit of steps.
 #[derive(Default)]
@@ -41,27 +39,27 @@ fn wait_until(is_ready: impl Fn() -> bool) {
 
 /// Runs `jobs` beside the workers. A last job then needs every worker at once, which fails if one of them
 /// has missed its wake-up or a count has gone wrong.
-fn with_workers(jobs: impl FnOnce(&'static Team)) {
-    let team: &Team = Box::leak(Box::new(Team::new(WORKERS as usize, Duration::ZERO)));
+fn with_workers(count: u64, jobs: impl FnOnce(&'static Team)) {
+    let team: &Team = Box::leak(Box::new(Team::new(count as usize, Duration::ZERO)));
     let arrived = Arc::new(AtomicU64::new(0));
-    let start = |worker: &'static super::team::Worker| {
+    let start = |worker: &'static Worker| {
         let arrived = arrived.clone();
         worker.parker.attach();
         spawn(move || {
-            while arrived.load(SeqCst) < WORKERS {
+            while arrived.load(SeqCst) < count {
                 team.help_once(worker);
             }
         })
     };
     let threads: Vec<_> = team.workers.iter().map(start).collect();
     jobs(team);
-    let wait_for_all = || wait_until(|| arrived.load(SeqCst) == WORKERS);
+    let wait_for_all = || wait_until(|| arrived.load(SeqCst) == count);
     let arrive = || {
         arrived.fetch_add(1, SeqCst);
         wait_for_all();
     };
     with_team(team, &arrive, |group| {
-        group.invite(WORKERS as usize);
+        group.invite(count as usize);
         wait_for_all();
     });
     threads.into_iter().for_each(|thread| thread.join().unwrap());
@@ -82,14 +80,19 @@ fn short_job(team: &'static Team, invitations: &[usize]) {
 }
 
 #[test]
-fn no_helper_outlasts_its_job_and_no_worker_misses_a_wake_up() {
-    explore(|| with_workers(|team| short_job(team, &[2, 0, 1])));
+fn a_worker_that_is_falling_asleep_misses_no_invitation() {
+    explore(|| with_workers(1, |team| short_job(team, &[1])));
+}
+
+#[test]
+fn no_helper_outlasts_its_job() {
+    explore(|| with_workers(2, |team| short_job(team, &[2, 0, 1])));
 }
 
 #[test]
 fn two_callers_share_the_workers() {
     explore(|| {
-        with_workers(|team| {
+        with_workers(2, |team| {
             let other = spawn(move || short_job(team, &[1, 1]));
             short_job(team, &[2]);
             other.join().unwrap();
