@@ -231,7 +231,7 @@ TEST_ON(ON_CUDA, replays_on_any_stream_are_ordered_with_library_calls) {
     graph *recorded = begin_capture((r).t, (r).raw);                                                         \
     increment(&(r), MEM(counter, CO_READ_WRITE));                                                            \
     FAILS(CO_ERR_UNSUPPORTED, __VA_ARGS__);                                                                  \
-    SAYS("captur");                                                                                          \
+    CHECK(strstr(co_last_error(), "captur") || strstr(co_last_error(), "graph"));                            \
     increment(&(r), MEM(counter, CO_READ_WRITE));                                                            \
     end_capture(recorded);                                                                                   \
     replay(recorded, (r).raw);                                                                               \

@@ -165,6 +165,7 @@ typedef struct deletion_race {
   const target *t;
   co_kernel ramp;
   bystander other_thread;
+  bool shares_the_handle;
   uint32_t round;
 } deletion_race;
 
@@ -177,7 +178,7 @@ static void import_write_and_free(void *argument) {
   apply_ramp(expected, race->round, SIZE);
   producer *source = new_producer(bytes, SIZE);
   co_tensor tensor = new_import(&source->managed, t, CO_BLOCKING);
-  race->other_thread.watched[0] = tensor.id;
+  if (race->shares_the_handle) race->other_thread.watched[0] = tensor.id;
   if (is_exclusive) OK(co_tensor_advise(tensor, CO_ADVICE_EXCLUSIVE));
   OK(LAUNCH(race->ramp, ITEMS(SIZE), CO_BLOCKING, TENSOR(tensor, CO_READ_WRITE),
             VALUE(uint32_t, race->round)));
@@ -197,8 +198,14 @@ static void import_many(void *argument) {
   for (; race->round < scaled(500, 40); race->round++) run_scoped(import_write_and_free, race);
 }
 
-TEST(deleter_runs_within_the_last_free_whatever_another_thread_does) {
+static void race_the_deleter(const target *t, bool shares_the_handle) {
   const target *small = limited(t, 16 * SIZE);
-  deletion_race race = {small, new_kernels(small).ramp, {{small}, 1, SIZE, {0}}, 0};
+  deletion_race race = {small, new_kernels(small).ramp, {{small}, 1, SIZE, {0}}, shares_the_handle, 0};
   run_beside(&race.other_thread, import_many, &race);
 }
+
+TEST(deleter_runs_within_the_last_free_while_another_thread_allocates_and_reports) {
+  race_the_deleter(t, false);
+}
+
+TEST(deleter_runs_within_the_last_free_while_another_thread_evicts_that_handle) { race_the_deleter(t, true); }

@@ -4,6 +4,7 @@
 #include "data.h"
 #include "foreign.h"
 #include "owned.h"
+#include "process.h"
 #include "stall.h"
 
 #include <string.h>
@@ -32,9 +33,17 @@ int32_t dlpack_device_of(const target *t) {
   return (int32_t[]){0, kDLCPU, kDLOpenCL, kDLCUDA}[t->info.framework];
 }
 
+/* A late deleter fails the test, and must not then write to a producer that is gone. */
+static void await_deletion(void *source) {
+  const producer *self = source;
+  for (int poll = 0; poll < 4000 && self->deletions == 0; poll++) pause_for(0.001);
+  CHECK_EQ(self->deletions, 1);
+}
+
 co_tensor new_import(DLManagedTensorVersioned *managed, const target *t, co_stream stream) {
   co_tensor tensor;
   OK(co_tensor_from_dlpack(managed, t->backend, stream, &tensor));
+  if (managed->deleter == count_deletion) defer(await_deletion, managed);
   return own_tensor(tensor);
 }
 
