@@ -55,7 +55,7 @@ pub unsafe extern "C" fn co_tensor_new(
 /// Its slices, reshapes and loans stay valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_tensor_free(tensor: co_tensor) -> co_status {
-    guard(|| free(tensor.id, |handle| Arc::into_inner(TENSORS.remove(handle)?).map_or(Ok(()), Tensor::close)))
+    guard(|| free(tensor.id, |handle| TENSORS.remove(handle)?.close()))
 }
 
 /// Describes a tensor.

@@ -169,8 +169,6 @@ impl Engine {
 
     /// Returns the engine's own idle memory to the driver.
     pub fn trim(&self) {
-        // Graphs give their memory back through this.
-        self.context.finish_releases();
         self.release_idle(WaitMode::Poll);
         self.context.finish_releases();
     }
@@ -182,6 +180,7 @@ impl Engine {
 
     /// Returns all idle memory on the device to the driver, for a pool that it refused.
     pub(super) fn trim_all(&self) {
+        self.context.finish_releases();
         self.trim_pools(WaitMode::Wait);
         self.release_idle(WaitMode::Wait);
     }
@@ -191,5 +190,6 @@ impl Drop for Engine {
     /// Leaves nothing to release, since the program may destroy a context that it lent.
     fn drop(&mut self) {
         self.release_idle(WaitMode::Wait);
+        self.context.finish_releases();
     }
 }

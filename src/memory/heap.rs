@@ -211,7 +211,6 @@ impl Heap {
         if let Some(found) = self.borrow(size, |_| true) {
             return Ok(found);
         }
-        self.finish_releases(wait_mode);
         if let Some(found) = self.reclaim_and_reuse(size, wait_mode).or_else(|| self.borrow(size, |_| true)) {
             return Ok(found);
         }

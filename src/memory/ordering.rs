@@ -3,7 +3,7 @@
 //! An operation names its uses. Memory that still owes its zeros gets them, the operation waits for
 //! what conflicts, and if it stays in a queue its own uses are recorded for those that follow.
 
-use super::outcome::Outcome;
+use super::outcome::{BackgroundWrite, Outcome};
 use super::owners::Partner;
 use super::tracker::Tracker;
 use super::{Allocation, aliases, graph};
@@ -21,6 +21,8 @@ pub enum Access {
     /// A read that may outlast its call, because outside owners have agreed to leave the bytes alone.
     ReadAhead,
     ReadWrite,
+    /// Some of the bytes are overwritten, and none is read. Equal numbers stand for the same bytes.
+    Patch(u32),
     /// Every byte is overwritten, so the old ones do not matter.
     Discard,
 }
@@ -28,7 +30,7 @@ pub enum Access {
 impl Access {
     #[inline]
     pub fn writes(self) -> bool {
-        matches!(self, Self::ReadWrite | Self::Discard)
+        !matches!(self, Self::Read | Self::ReadAhead)
     }
 }
 
@@ -131,16 +133,20 @@ impl<'a> Dependencies<'a> {
         }
         let mut owners = SmallVec::<[Handle; 2]>::new();
         for (tracker, range) in aliases.into_iter().chain([(own.clone(), used.range.clone())]) {
-            let is_unconfirmed = tracker.with_company(|company| {
+            tracker.with_company(|company| {
                 owners.extend(company.owners_of(&range, used.access.writes()));
-                if used.access != Access::Discard {
-                    company.unconfirmed_in(&range, &mut self.inputs);
+                for (bytes, write) in company.unconfirmed_in(&range) {
+                    match used.access {
+                        Access::Discard => self.overwritten.push((tracker.clone(), bytes)),
+                        Access::Patch(_) if used.access == write.access => {
+                            self.overwritten.push((tracker.clone(), bytes))
+                        }
+                        // On a thread its own outcome takes the place of that one, and must include it.
+                        Access::Patch(_) if !on.is_some_and(Timeline::is_native) => {}
+                        _ => self.inputs.push(write.outcome),
+                    }
                 }
-                company.unconfirmed.overlaps(&range)
             });
-            if is_unconfirmed && used.access == Access::Discard {
-                self.overwritten.push((tracker, range));
-            }
         }
         owners.retain(|owner| Some(*owner) != self.ignores_owner);
         owners.into_iter().try_for_each(|owner| self.add_partner(owner, used, on))
@@ -195,7 +201,8 @@ impl<'a> Dependencies<'a> {
         }
         for used in uses.iter().filter(|used| used.access.writes() && !used.range.is_empty()) {
             let tracker = &used.allocation.tracker;
-            tracker.with_company(|company| company.unconfirmed.insert(used.range.clone(), outcome.clone()));
+            let write = BackgroundWrite { outcome: outcome.clone(), access: used.access };
+            tracker.with_company(|company| company.unconfirmed.insert(used.range.clone(), write));
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! What the ordering of work knows about one allocation.
 
-use super::outcome::Outcome;
+use super::outcome::BackgroundWrite;
 use crate::intervals::Intervals;
 use crate::stream::Hazards;
 use crate::sync::{Mutex, SpinLock, rank};
@@ -28,7 +28,7 @@ pub struct Company {
     /// Outside owners that only read, and those that write, under the handle of their timeline.
     pub owners: [Intervals<usize>; 2],
     /// Bytes whose last writer ran in the background, and is not known to have succeeded.
-    pub unconfirmed: RangeMap<usize, Outcome>,
+    pub unconfirmed: RangeMap<usize, BackgroundWrite>,
     /// Another allocation names some of the same bytes.
     pub has_aliases: bool,
 }

@@ -77,7 +77,9 @@ impl MemoryNode {
         }
         let mut failure = None;
         let mut evict = |storage: &Arc<Storage>, replica, waits| {
-            let result = storage.evict(replica, &ALL, self, MoveMode::Queued(self), waits);
+            // The first try may be what finds out that background work has spoiled some bytes.
+            let evict = || storage.evict(replica, &ALL, self, MoveMode::Queued(self), waits);
+            let result = evict().or_else(|_| evict());
             // A replica that cannot be saved must not keep the others from leaving.
             result.map_err(|error| failure = Some(error)).unwrap_or(false)
         };
@@ -128,7 +130,7 @@ impl Storage {
         let target = if is_queued { Target::Spill } else { Target::Host };
         let eviction = Eviction { replica, node: node.describe(), range: range.clone(), target };
         let allocate = |range: &Range<usize>| self.allocate_on(node.spill(), range);
-        let executor = Executor { mode, waits, allocate: &allocate, counter: Some(&node.evicted_bytes) };
+        let executor = Executor { mode, waits, allocate: &allocate, evicts_from: Some(node) };
         let has_left = self.run(&executor, |state, turn| state.plan_eviction(&eviction, turn));
         Ok(has_left.map_err(|error| error.during("evicting a tensor"))?.unwrap_or(waits))
     }

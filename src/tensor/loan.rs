@@ -83,7 +83,7 @@ impl Tensor {
     pub fn acquire(&self, node: &Arc<MemoryNode>, access: Access) -> Result<Loan> {
         self.check_access(access)?;
         let lent = if self.range.is_empty() {
-            Lent::Nothing { memory: empty_allocation(node)?, _tensor: self.storage.clone() }
+            Lent::Nothing { memory: empty_allocation(node)?, _tensor: self.storage.another()? }
         } else {
             Lent::Bytes(self.lend(node, access, false)?)
         };

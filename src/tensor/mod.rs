@@ -101,7 +101,7 @@ impl Tensor {
         let (step, mut shape) = (self.range.len().checked_div(extent).unwrap_or(0), self.shape.clone());
         shape[0] = end - begin;
         let range = self.range.start + begin * step..self.range.start + end * step;
-        Ok(Self { storage: self.storage.clone(), range, dtype: self.dtype, shape })
+        Ok(Self { storage: self.storage.another()?, range, dtype: self.dtype, shape })
     }
 
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
@@ -113,7 +113,7 @@ impl Tensor {
             self.shape
         );
         Ok(Self {
-            storage: self.storage.clone(),
+            storage: self.storage.another()?,
             range: self.range.clone(),
             dtype: self.dtype,
             shape: shape.into(),
@@ -124,8 +124,9 @@ impl Tensor {
         self.storage.label()
     }
 
-    /// Like dropping it, but reports a failure to give an import's producer the latest bytes.
-    pub fn close(self) -> Result {
+    /// Gives up the handle now, even if a call on another thread still holds the tensor. Reports a
+    /// failure to give an import's producer the latest bytes.
+    pub fn close(&self) -> Result {
         self.storage.close()
     }
 

@@ -12,8 +12,8 @@ use crate::transfer::{self, Side, Transfer};
 use once_cell::sync::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 #[derive(Clone)]
 pub struct ReplicaMemory {
@@ -129,9 +129,11 @@ fn open<'a>(stream: &'a OnceCell<Stream>, engine: &Engine, node: &MemoryNode) ->
 pub fn execute(
     moves: Vec<Move<ReplicaMemory>>,
     mode: MoveMode,
-    counter: Option<&AtomicU64>,
+    evicts_from: Option<&MemoryNode>,
 ) -> Result<Option<Background>> {
     let mut background = None;
+    let moves =
+        if evicts_from.is_some() { moves.into_iter().flat_map(unspoiled_parts).collect() } else { moves };
     for Move { to: (to, at), from, size } in moves {
         let destination = to.bytes(at, size, Access::Discard);
         match (from, mode) {
@@ -152,9 +154,23 @@ pub fn execute(
                 start_copy(uses, node, std::ptr::eq(&*to.node, node), on_thread)?;
             }
         }
-        counter.inspect(|counter| _ = counter.fetch_add(size as u64, Relaxed));
+        evicts_from.inspect(|node| _ = node.evicted_bytes.fetch_add(size as u64, Relaxed));
     }
     Ok(background)
+}
+
+/// Spoiled bytes cannot be read, yet must not keep a replica from leaving. They stay spoiled in the
+/// destination, and the rest is moved.
+fn unspoiled_parts(whole: Move<ReplicaMemory>) -> Vec<Move<ReplicaMemory>> {
+    let Move { to: (to, at), from: Some((from, offset)), size } = &whole else { return vec![whole] };
+    let spoiled =
+        from.bytes(*offset, *size, Access::Read).pass_on_failures(&to.bytes(*at, *size, Access::Discard));
+    let part = |part: Range<usize>| Move {
+        to: (to.clone(), at + part.start),
+        from: Some((from.clone(), offset + part.start)),
+        size: part.len(),
+    };
+    spoiled.gaps(&(0..*size)).map(part).collect()
 }
 
 /// In a queue of the node's device if that can do it all, else `on_thread` if that is given.

@@ -178,6 +178,8 @@ impl MemoryNode {
 
     pub fn trim(self: &Arc<Self>) -> Result {
         self.commit_jobs(|_| true);
+        // Graphs give their memory back through this.
+        self.engine().context.finish_releases();
         self.pool.trim();
         self.spill.get().inspect(|spill| spill.pool.trim());
         self.engine().trim();

@@ -9,7 +9,7 @@ use crate::memory::{Allocation, Ownership};
 use crate::sync::{Notifier, SpinGuard, SpinLock, rank};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 /// Most waits are for a small move, which ends sooner than a sleeping thread wakes.
@@ -42,8 +42,8 @@ pub struct Executor<'a> {
     /// Whether to wait for other threads' work on the same bytes, or to give up.
     pub waits: bool,
     pub allocate: &'a dyn Fn(&Range<usize>) -> Result<ReplicaMemory>,
-    /// Counts the bytes that are moved.
-    pub counter: Option<&'a AtomicU64>,
+    /// The node that the moves evict from, if they do.
+    pub evicts_from: Option<&'a MemoryNode>,
 }
 
 impl Executor<'_> {
@@ -52,7 +52,7 @@ impl Executor<'_> {
         mode: MoveMode::Blocking,
         waits: true,
         allocate: &|_| Err(error!(Internal, "the plan asked for a replica")),
-        counter: None,
+        evicts_from: None,
     };
 }
 
@@ -60,7 +60,7 @@ impl Storage {
     #[expect(clippy::new_ret_no_self, reason = "a storage begins with one handle")]
     pub fn new(is_read_only: bool) -> StorageHandle {
         let (state, (progress, has_progress, details)) = (SpinLock::new(State::new()), Default::default());
-        StorageHandle(Some(Arc::new(Self { state, progress, has_progress, is_read_only, details })))
+        StorageHandle::counted(Arc::new(Self { state, progress, has_progress, is_read_only, details }))
     }
 
     /// A storage whose home is the producer's memory, which counts as `node`'s.
@@ -178,7 +178,7 @@ impl Storage {
                 Ok(Step::Run(job)) => {
                     self.unlock(state);
                     let mode = if job.moves_loans { MoveMode::Blocking } else { executor.mode };
-                    let outcome = catch_panic(|| moves::execute(job.moves, mode, executor.counter));
+                    let outcome = catch_panic(|| moves::execute(job.moves, mode, executor.evicts_from));
                     if let (Ok(Some(background)), MoveMode::Background(node)) = (&outcome, mode) {
                         self.with_state(|state| state.detach(&job.id, background.clone()));
                         node.note_background_job(self, job.id, background.clone());
@@ -260,17 +260,24 @@ impl Storage {
     }
 }
 
-/// A reference to a storage that counts as one of its handles. Empty only once it is closed.
-pub struct StorageHandle(Option<Arc<Storage>>);
+/// A reference to a storage that counts as one of its handles, until it is closed or dropped.
+pub struct StorageHandle {
+    storage: Arc<Storage>,
+    is_open: AtomicBool,
+}
 
 impl StorageHandle {
     /// For a handle that the state has counted already.
     pub fn counted(storage: Arc<Storage>) -> Self {
-        Self(Some(storage))
+        Self { storage, is_open: true.into() }
     }
 
-    pub fn close(mut self) -> Result {
-        self.0.take().map_or(Ok(()), |storage| storage.remove_handle())
+    pub fn another(&self) -> Result<Self> {
+        self.with_state(State::add_handle).map(|()| Self::counted(self.storage.clone()))
+    }
+
+    pub fn close(&self) -> Result {
+        if self.is_open.swap(false, SeqCst) { self.storage.remove_handle() } else { Ok(()) }
     }
 }
 
@@ -278,20 +285,13 @@ impl std::ops::Deref for StorageHandle {
     type Target = Arc<Storage>;
     #[inline]
     fn deref(&self) -> &Arc<Storage> {
-        self.0.as_ref().expect("the handle is open")
-    }
-}
-
-impl Clone for StorageHandle {
-    fn clone(&self) -> Self {
-        self.with_state(State::add_handle);
-        Self(self.0.clone())
+        &self.storage
     }
 }
 
 impl Drop for StorageHandle {
     fn drop(&mut self) {
         // Nobody is left to hear of a failure.
-        let _ = self.0.take().map(|storage| storage.remove_handle());
+        let _ = self.close();
     }
 }

@@ -5,6 +5,7 @@ use super::span::Span;
 use crate::error::Result;
 use crate::framework::{Layout, Place};
 use crate::memory::{Access, View};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 /// One side of a strided copy, as the caller gave it.
 pub struct Region {
@@ -52,7 +53,11 @@ impl Region {
         let access = match self.is_destination {
             false => Access::Read,
             true if span == layout.size() => Access::Discard,
-            true => Access::ReadWrite,
+            true => Access::Patch(hash_of((
+                layout.place.after(self.offset).address(),
+                layout.extent,
+                layout.pitch,
+            ))),
         };
         let used = view.part(self.offset, span, access)?;
         // SAFETY: the box lies within the range that was just checked.
@@ -73,6 +78,10 @@ impl Region {
         // SAFETY: the caller's promise is the same.
         Ok(Side::callers(unsafe { Span::new(layout) }))
     }
+}
+
+fn hash_of(value: impl Hash) -> u32 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value) as u32
 }
 
 /// True if the axis with the smaller pitch nests within the other, as in an array or its transpose.

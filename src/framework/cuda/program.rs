@@ -249,8 +249,9 @@ impl Function for CudaFunction {
             }
         }
         let module = &self.program.module;
-        let _current = module.handle.enter()?;
+        let queue = concrete::<CudaQueue>(queue);
+        let _current = queue.enter()?;
         // SAFETY: the caller's promise is the same.
-        unsafe { module.launch(self.entry, concrete::<CudaQueue>(queue).stream(), &shape, &parameters) }
+        unsafe { module.launch(self.entry, queue.stream(), &shape, &parameters) }
     }
 }

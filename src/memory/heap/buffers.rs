@@ -160,18 +160,13 @@ impl Heap {
         self.release(location.address, WaitMode::Poll);
     }
 
-    pub(super) fn finish_releases(&self, wait_mode: WaitMode) {
-        if wait_mode == WaitMode::Wait {
-            self.context.finish_releases();
-        }
-    }
-
     /// Returns idle memory to the driver.
     pub fn trim(&self, wait_mode: WaitMode) {
-        // Graphs give their memory back through this.
-        self.finish_releases(wait_mode);
         self.release_idle(wait_mode);
-        self.finish_releases(wait_mode);
+        // Only for its own buffers, since a release waits for the whole device.
+        if wait_mode == WaitMode::Wait && self.releasing.load(SeqCst) > 0 {
+            self.context.finish_releases();
+        }
     }
 
     fn release_idle(&self, wait_mode: WaitMode) {

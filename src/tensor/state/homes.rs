@@ -78,7 +78,10 @@ impl<M: Memory> State<M> {
             } else {
                 "are held by a graph at another address; before any capture, acquire the whole tensor once"
             };
-            return Err(error!(Unsupported, "a graph cannot use bytes {bytes:?} of the tensor: they {why}"));
+            return Err(error!(
+                Unsupported,
+                "the graph being captured cannot use bytes {bytes:?} of the tensor: they {why}"
+            ));
         }
         self.replicas.note_written(range);
         self.homes.anchors.add(range, replica as u64);

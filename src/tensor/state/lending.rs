@@ -79,6 +79,7 @@ impl<M: Memory> State<M> {
 
     /// Gets a replica ready for the request: large enough, and with the bytes that it reads.
     pub fn plan_access(&mut self, request: &Request, turn: Turn) -> Result<Step<M, ReplicaId>> {
+        self.check_open()?;
         self.settle();
         let Placement { range, replica, joining } = self.place(request)?;
         self.call_off_evictions(request.node, &range);

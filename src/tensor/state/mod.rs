@@ -24,6 +24,7 @@ pub use lending::Request;
 pub use loans::LoanId;
 pub use replicas::ReplicaId;
 
+use crate::error::Result;
 use homes::Homes;
 use jobs::Schedule;
 use lending::Recent;
@@ -131,13 +132,23 @@ impl<M: Memory> State<M> {
         self.loans.index_latest();
     }
 
-    pub fn add_handle(&mut self) {
-        self.handles += 1;
+    /// A call may have looked its tensor up just before another thread freed it.
+    fn check_open(&self) -> Result {
+        ensure!(self.handles > 0, StaleHandle, "the tensor was freed during the call");
+        Ok(())
+    }
+
+    pub fn add_handle(&mut self) -> Result {
+        self.check_open().map(|()| self.handles += 1)
     }
 
     /// True for the last one, after which `plan_close` is due.
+    #[inline]
     pub fn remove_handle(&mut self) -> bool {
         self.handles -= 1;
+        if self.handles == 0 {
+            self.settle();
+        }
         self.handles == 0
     }
 
