@@ -1,6 +1,7 @@
 /* The end of an export or import: what it waits for, and when its memory may be used again. */
 #include "bystander.h"
 #include "partner.h"
+#include "routes.h"
 
 enum { SIZE = 16 * 1024, ROUNDS = 10 };
 
@@ -90,6 +91,29 @@ static void use_after_a_drop(sharing how, next_use use) {
 TEST_ON(ON_CUDA, tensor_waits_for_unnamed_streams_after_a_drop) {
   foreach (handover, by, OWN_STREAM, NO_STREAM, FREED_STREAM)
     for (next_use use = 0; use <= EXPORT_AGAIN; use++) use_after_a_drop((sharing){t, EXPORTED, by}, use);
+}
+
+static void drop_under_queued_work(void *argument) {
+  operation op = *(const operation *)argument;
+  const target *t = op.t;
+  size_t size = scaled(512 * KIB, SIZE);
+  note("by %s", route_name(op.route));
+  co_tensor tensor = new_tensor_holding(t->backend, noise(size, 1), size);
+  partner *reader = new_consumer((sharing){t, EXPORTED, NO_STREAM}, tensor, CO_READ);
+  co_mem loan = new_loan(tensor, t->backend, CO_READ);
+  op.stream = new_delayed_stream(t);
+  co_mem result = library_read(op, loan);
+  end_sharing(reader);
+  OK(co_free(loan));
+  OK(co_tensor_free(tensor));
+  new_mem_holding(t->backend, noise(size, 2), size);
+  CHECK_RESULT(result, noise(size, 1));
+}
+
+TEST(dropped_export_keeps_its_bytes_for_the_librarys_queued_work) {
+  operation op = {.t = t, .axpy = new_kernels(t).axpy};
+  for (; op.route < READING_ROUTES; op.route++)
+    if (takes_stream(op.route)) run_scoped(drop_under_queued_work, &op);
 }
 
 static void end_behind_a_stall(void *argument) {

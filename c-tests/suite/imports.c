@@ -143,6 +143,27 @@ TEST_IMPORTS(prefetch_of_an_import_starts_the_next_loan_only) {
   CHECK_TENSOR(other->tensor, backend, new_bytes(SIZE, 'n'));
 }
 
+static co_mem queue_read(const trial *self, const partner *other, co_stream stream) {
+  co_mem copy = new_mem_holding(self->elsewhere->backend, noise(SIZE, 2), SIZE);
+  co_mem loan = new_loan(other->tensor, self->elsewhere->backend, CO_READ);
+  OK(co_copy(copy, 0, loan, 0, SIZE, stream));
+  OK(co_free(loan));
+  return copy;
+}
+
+/* The first read holds back the prefetch, which overwrites the same replica. */
+TEST_IMPORTS(prefetch_of_an_import_has_read_its_bytes_when_the_loan_ends) {
+  co_backend backend = self->elsewhere->backend;
+  co_mem first = queue_read(self, other, new_delayed_stream(self->elsewhere));
+  partner_fill(other, 0, 'a', SIZE);
+  OK(co_tensor_prefetch(other->tensor, backend));
+  co_mem second = queue_read(self, other, new_stream(backend));
+  partner_fill(other, 0, 'b', SIZE);
+  CHECK_FILLED(seen_by(other), 'b', SIZE);
+  CHECK_MEM(first, 0, noise(SIZE, 1), SIZE);
+  CHECK_MEM_FILLED(second, 0, 'a', SIZE);
+}
+
 TEST_IMPORTS(exclusive_import_is_cached_and_written_back_at_the_end) {
   const target *there = self->elsewhere;
   refill(other, 'p');
