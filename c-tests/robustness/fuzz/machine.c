@@ -53,6 +53,24 @@ bool succeeded(machine *m, const char *call, co_status status, bool writes) {
   return false;
 }
 
+static void check_freed(co_status status) {
+  bool is_fault = status == CO_ERR_DEVICE || status == CO_ERR_OUT_OF_MEMORY;
+  if (status != CO_ERR_STALE_HANDLE && !(is_fault && fake->faults.failed_call())) OK(status);
+}
+
+static void free_loan(void *id) { check_freed(co_free((co_mem){(uintptr_t)id})); }
+static void free_tensor(void *id) { check_freed(co_tensor_free((co_tensor){(uintptr_t)id})); }
+
+uint64_t keep_loan(co_mem loan) {
+  defer(free_loan, (void *)(uintptr_t)loan.id);
+  return loan.id;
+}
+
+uint64_t keep_tensor(co_tensor tensor) {
+  defer(free_tensor, (void *)(uintptr_t)tensor.id);
+  return tensor.id;
+}
+
 uint8_t *shadow_of(const shadowed *object, size_t offset, size_t size) {
   CHECK(object->id && offset <= object->size && size <= object->size - offset);
   return object->bytes + offset;
@@ -107,7 +125,7 @@ static void compare_everything(machine *m) {
   for (size_t i = 0; i < SLOTS; i++) {
     co_mem loan;
     if (!CALL(co_tensor_acquire(AS_TENSOR(&m->tensors[i]), host, CO_READ, &loan))) continue;
-    compare_whole(m, &(shadowed){own_mem(loan).id, m->tensors[i].bytes, m->tensors[i].size});
+    compare_whole(m, &(shadowed){keep_loan(loan), m->tensors[i].bytes, m->tensors[i].size});
   }
 }
 

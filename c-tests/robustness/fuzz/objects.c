@@ -35,7 +35,7 @@ OPERATION(view) {
   size_t offset = take_size(m, parent.size), size = take_size(m, parent.size - MIN(offset, parent.size));
   co_mem mem;
   if (!CALL(co_mem_view(AS_MEM(&parent), offset, size, &mem))) return;
-  *slot = (shadowed){own_mem(mem).id, shadow_of(&parent, offset, size), size};
+  *slot = (shadowed){keep_loan(mem), shadow_of(&parent, offset, size), size};
   m->borrowed[m->borrowed_count++] = *slot;
 }
 
@@ -76,7 +76,7 @@ OPERATION(slice) {
   size_t begin = take_size(m, parent.size), end = begin + take_size(m, parent.size - MIN(begin, parent.size));
   co_tensor tensor;
   if (CALL(co_tensor_slice(AS_TENSOR(&parent), begin, end, &tensor)))
-    *slot = (shadowed){own_tensor(tensor).id, shadow_of(&parent, begin, end - begin), end - begin};
+    *slot = (shadowed){keep_tensor(tensor), shadow_of(&parent, begin, end - begin), end - begin};
 }
 
 OPERATION(acquire) {
@@ -84,7 +84,7 @@ OPERATION(acquire) {
   co_access access = take_access(m);
   co_mem loan;
   if (!CALL(co_tensor_acquire(AS_TENSOR(tensor), take_backend(m), access, &loan))) return;
-  *slot = (shadowed){own_mem(loan).id, tensor->bytes, tensor->size};
+  *slot = (shadowed){keep_loan(loan), tensor->bytes, tensor->size};
   m->borrowed[m->borrowed_count++] = *slot;
   if (access == CO_DISCARD) overwrite(m, slot);
 }

@@ -42,7 +42,7 @@ OPERATION(import) {
   own->managed = (DLManagedTensorVersioned){{1, 0}, own, count_deletion, 0, bytes};
   co_tensor tensor;
   if (!CALL(co_tensor_from_dlpack(&own->managed, take_backend(m), take_stream(m), &tensor))) return;
-  *TAKE_SLOT(m->tensors) = (shadowed){own_tensor(tensor).id, own->shadow, own->size};
+  *TAKE_SLOT(m->tensors) = (shadowed){keep_tensor(tensor), own->shadow, own->size};
   own->is_live = true;
   m->lent_count++;
 }
