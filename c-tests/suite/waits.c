@@ -308,6 +308,18 @@ TEST_IDLE_VICTIMS(a_queued_read, QUEUED_READ)
 TEST_IDLE_VICTIMS(another_threads_move, ANOTHER_THREADS_MOVE)
 TEST_IDLE_VICTIMS(a_prefetch, PREFETCH)
 
+/* Freeing a program waits for the whole device on the library's thread, and makes no room under the limit. */
+TEST_ON(ON_DRIVERS, eviction_passes_a_release_that_is_stuck) {
+  const target *full = limited(t, RESIDENTS * BLOCK);
+  co_tensor residents[RESIDENTS];
+  make_residents(full, new_host(), false, noise(RESIDENTS * BLOCK, 1), residents);
+  co_program program = new_program(t, language_of(t), source_of(t), strlen(source_of(t)), NULL);
+  stall *held = begin_stall(t, new_stream(t->backend));
+  OK(co_program_free(program));
+  new_mem(full->backend, BLOCK);
+  END_STALL(held);
+}
+
 TEST(eviction_waits_when_every_victim_is_busy) {
   const target *full = limited(t, BLOCK), *host = new_host();
   co_tensor busy = new_tensor(BLOCK);
