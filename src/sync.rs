@@ -81,9 +81,15 @@ impl Backoff {
             _ if model::yield_now() => {}
             ..200 => std::hint::spin_loop(),
             200..1200 => std::thread::yield_now(),
-            _ => std::thread::sleep(Duration::from_micros(50)),
+            _ => nap(Duration::from_micros(50)),
         }
     }
+}
+
+/// Unlike `sleep`, this is no point at which a thread can be cancelled.
+fn nap(time: Duration) {
+    let (lock, never) = (std::sync::Mutex::new(()), std::sync::Condvar::new());
+    drop(lock.lock().map(|guard| never.wait_timeout(guard, time).is_ok()));
 }
 
 /// Polls for at most `spin_time`, for waits that usually end sooner than a sleeping thread wakes.

@@ -157,8 +157,11 @@ pub unsafe extern "C" fn co_mem_from_raw(
             size: raw.size,
             space: space_of(raw.flags),
             is_read_only: raw.flags & READ_ONLY != 0,
-            // SAFETY: the caller's own function, called once.
-            release: raw.release.map(|release| Box::new(move || unsafe { release(owner as _) }) as Release),
+            release: raw.release.map(|release| {
+                // SAFETY: the caller's own function, called once.
+                Box::new(move || crate::sys::foreign::call_program(|| unsafe { release(owner as _) }))
+                    as Release
+            }),
         };
         // SAFETY: the caller vouches for its memory until it is released.
         out.set(co_mem { id: unsafe { mem::adopt(&node, adoption, stream.get()) }?.0 })

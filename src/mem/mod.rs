@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::framework::{Device, Space};
 use crate::memory::{Allocation, Block, Pool};
 use crate::registry::{Entry, Handle, Kind, Registry};
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 enum Slot {
@@ -132,7 +132,7 @@ pub struct Listed {
 /// The allocations of `pool` that handles hold, each once. It takes no reference to any, which would
 /// make a `co_free` on another thread leave its work to this one.
 pub fn list(pool: &Pool) -> Vec<Listed> {
-    let (mut listed, mut seen) = (Vec::new(), HashSet::new());
+    let (mut listed, mut seen) = (Vec::new(), BTreeSet::new());
     let kind_of = |space| if space == Space::Pinned { "pinned" } else { "memory" };
     for mut entry in MEMS.handles().filter_map(|handle| MEMS.lock(handle).ok()) {
         match entry.value() {

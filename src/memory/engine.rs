@@ -10,6 +10,7 @@ use crate::framework::{Context, Device, Framework, Pace, Queue, Space};
 use crate::stream::{Stream, StreamSet, Timeline};
 use crate::sync::{Mutex, SpinLock, rank};
 use crate::sys::process::PerProcess;
+use crate::sys::stack::with_usual_room;
 use once_cell::sync::OnceCell;
 use std::any::Any;
 use std::sync::atomic::AtomicUsize;
@@ -56,19 +57,21 @@ static ENGINES: PerProcess<Engines> = PerProcess::new();
 
 impl Engine {
     fn new(device: &'static Device, context: Arc<dyn Context>) -> Arc<Self> {
-        Arc::new(Self {
-            device,
-            state: OnceCell::new(),
-            staging: Heap::new(context.clone(), Space::Pinned, STAGING).into(),
-            scratch: Heap::new(context.clone(), Space::Device, Policy::Growing { limit: None }).into(),
-            spare_queues: SpinLock::default(),
-            default_stream: OnceCell::new(),
-            whole_device: OnceCell::new(),
-            zeroing_stream: OnceCell::new(),
-            streams: Arc::default(),
-            stream_count: Arc::default(),
-            pools: Mutex::default(),
-            context,
+        with_usual_room(|| {
+            Arc::new(Self {
+                device,
+                state: OnceCell::new(),
+                staging: Heap::new(context.clone(), Space::Pinned, STAGING).into(),
+                scratch: Heap::new(context.clone(), Space::Device, Policy::Growing { limit: None }).into(),
+                spare_queues: SpinLock::default(),
+                default_stream: OnceCell::new(),
+                whole_device: OnceCell::new(),
+                zeroing_stream: OnceCell::new(),
+                streams: Arc::default(),
+                stream_count: Arc::default(),
+                pools: Mutex::default(),
+                context,
+            })
         })
     }
 

@@ -17,6 +17,7 @@ use crate::framework::{Context, Framework, Place, Space, native};
 use crate::shard::{PerShard, SHARDS, Shard, my_index};
 use crate::stream::Point;
 use crate::sync::{Mutex, rank};
+use crate::sys::stack::with_usual_room;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
@@ -191,7 +192,7 @@ impl Heap {
                 return Ok(found);
             }
         }
-        match self.grow(size) {
+        match with_usual_room(|| self.grow(size)) {
             Err(error) if error.status() == Status::OutOfMemory => self.allocate_in_shortage(size, wait_mode),
             result => result,
         }
@@ -216,7 +217,7 @@ impl Heap {
         }
         self.trim(wait_mode);
         // A buffer of the exact size may fit where a slab or a rounded one does not.
-        self.grow(size).or_else(|_| self.add_whole(size, size))
+        with_usual_room(|| self.grow(size)).or_else(|_| self.add_whole(size, size))
     }
 
     fn with_arena<R>(&self, index: usize, work: impl FnOnce(&mut Arena) -> R) -> Option<R> {

@@ -8,6 +8,8 @@ use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
+pub const CUDA: &str = "libcuda.so.1";
+pub const NVRTC: [&str; 4] = ["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2"];
 pub const OPENCL: &str = "libOpenCL.so.1";
 
 /// Never unloaded: drivers keep threads and exit handlers.

@@ -10,6 +10,7 @@ use crate::memory::{Block, Engine, PoolOwner, Request};
 use crate::stream::Stream;
 use crate::sync::{Mutex, rank};
 use crate::sys::process::PerProcess;
+use crate::sys::stack::with_usual_room;
 use once_cell::sync::OnceCell;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -62,7 +63,7 @@ impl MemoryNode {
             background_jobs: Mutex::default(),
             spill: OnceCell::new(),
             streams: MoveStreams::default(),
-            pool: PoolOwner::new(engine, limit),
+            pool: with_usual_room(|| PoolOwner::new(engine, limit)),
         })
     }
 

@@ -43,7 +43,11 @@ pub fn copy(dst: &Endpoint, src: &Endpoint) -> Result {
 
 fn build_bridge(exporter: &Engine, importer: &Engine, size: usize) -> Result<Bridge> {
     let (exported, descriptor) = exporter.device.export_buffer(size)?;
-    Ok(Bridge::Open { imported: importer.context.import_buffer(descriptor, size)?, exported, size })
+    Ok(Bridge::Open {
+        imported: crate::sys::thread::uncancellable(|| importer.context.import_buffer(descriptor, size))?,
+        exported,
+        size,
+    })
 }
 
 /// False if the two drivers cannot share memory.

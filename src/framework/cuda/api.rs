@@ -142,17 +142,17 @@ impl std::ops::Deref for Api {
 /// Calls a function of `$api`, or of one of its optional tables, and names it in the error.
 macro_rules! cu {
     ($api:expr, $name:ident($($argument:expr),*)) => {
-        $api.check(($api.$name)($($argument),*), stringify!($name))
+        $api.check($crate::sys::foreign::call_driver(|| ($api.$name)($($argument),*)), stringify!($name))
     };
     ($api:expr, $table:ident.$name:ident($($argument:expr),*)) => {
-        $api.check(($table.$name)($($argument),*), stringify!($name))
+        $api.check($crate::sys::foreign::call_driver(|| ($table.$name)($($argument),*)), stringify!($name))
     };
 }
 pub(super) use cu;
 
 impl Api {
     pub fn load() -> Result<Self> {
-        let library = Library::open("libcuda.so.1".as_ref())?;
+        let library = Library::open(crate::sys::library::CUDA.as_ref())?;
         Ok(Self {
             functions: Functions::load(&library)?,
             error_names: ErrorNames::load(&library)?,
@@ -194,7 +194,8 @@ impl Api {
         crate::sync::assert_may_block();
         let mut mode = RELAXED_MODE;
         // SAFETY: the driver exchanges one integer.
-        unsafe { cu!(self, cuThreadExchangeStreamCaptureMode((&raw mut mode).cast())) }?;
+        let code = unsafe { (self.cuThreadExchangeStreamCaptureMode)((&raw mut mode).cast()) };
+        self.check(code, "cuThreadExchangeStreamCaptureMode")?;
         Ok(Current { api: self, callers_mode: mode, has_pushed: false })
     }
 
@@ -207,7 +208,7 @@ impl Api {
         let (mut entered, mut current) = (self.relax()?, std::ptr::null_mut());
         // SAFETY: the driver writes one handle, and the caller vouches for the context.
         unsafe {
-            cu!(self, cuCtxGetCurrent(&mut current))?;
+            self.check((self.cuCtxGetCurrent)(&mut current), "cuCtxGetCurrent")?;
             if current != context {
                 cu!(self, cuCtxPushCurrent_v2(context))?;
                 entered.has_pushed = true;

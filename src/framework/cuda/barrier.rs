@@ -7,6 +7,7 @@ use super::api::cu;
 use super::context::{Handle, Shared};
 use crate::error::{Result, Status};
 use crate::framework::{ALIGNMENT, Fence, Layout, Place, Queue, unsupported};
+use crate::sys::foreign::call_driver;
 use cuda_driver_sys::CUdeviceptr;
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -77,7 +78,7 @@ impl Drop for Barrier {
     fn drop(&mut self) {
         for buffer in self.buffers.get_mut().drain(..) {
             // SAFETY: the buffer is ours, and has left the list.
-            self.handle.release(|api| _ = unsafe { (api.cuMemFree_v2)(buffer) });
+            self.handle.release(|api| _ = unsafe { call_driver(|| (api.cuMemFree_v2)(buffer)) });
         }
     }
 }

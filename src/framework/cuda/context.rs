@@ -7,6 +7,7 @@ use super::queue::CudaQueue;
 use super::releaser::{Kind, releaser};
 use crate::error::{Result, Status};
 use crate::framework::{Buffer, Context, Device, Language, Owner, Pace, Place, Program, Queue, Space};
+use crate::sys::foreign::call_driver;
 use crate::sys::pages::Pages;
 use cuda_driver_sys::{CUpointer_attribute::*, *};
 use parking_lot::Mutex;
@@ -107,7 +108,7 @@ impl Handle {
         // SAFETY: the caller keeps the memory alive until the registration is dropped.
         unsafe { cu!(self.api, cuMemHostRegister_v2(host as _, size, flags)) }?;
         // SAFETY: ends that registration, once.
-        Ok(self.owner(move |api| _ = unsafe { (api.cuMemHostUnregister)(host as _) }))
+        Ok(self.owner(move |api| _ = unsafe { call_driver(|| (api.cuMemHostUnregister)(host as _)) }))
     }
 
     /// The address at which kernels see pinned host memory. The context is current.
@@ -186,8 +187,10 @@ pub struct Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         for event in self.spare_events.get_mut().drain(..) {
-            // SAFETY: the event is ours, and no fence has it.
-            self.handle.release(|api| _ = unsafe { (api.cuEventDestroy_v2)(event as CUevent) });
+            self.handle.release(|api| {
+                // SAFETY: the event is ours, and no fence has it.
+                _ = unsafe { call_driver(|| (api.cuEventDestroy_v2)(event as CUevent)) };
+            });
         }
     }
 }
@@ -230,7 +233,7 @@ impl CudaContext {
         }
         let pointer = handle.allocate(size)?;
         // SAFETY: frees that pointer, once.
-        let _owner = handle.owner(move |api| _ = unsafe { (api.cuMemFree_v2)(pointer) });
+        let _owner = handle.owner(move |api| _ = unsafe { call_driver(|| (api.cuMemFree_v2)(pointer)) });
         Ok(Buffer { place: Place::device(pointer as usize), _owner })
     }
 

@@ -8,6 +8,7 @@ use super::barrier::Ticket;
 use super::context::Shared;
 use crate::error::Result;
 use crate::framework::{Fence, concrete};
+use crate::sys::foreign::call_driver;
 use cuda_driver_sys::*;
 use std::sync::Arc;
 
@@ -47,7 +48,7 @@ impl Event {
             return Ok(false);
         }
         // SAFETY: both are alive; a stream may wait for an event of another context.
-        match unsafe { (handle.api.cuStreamWaitEvent)(stream, self.raw(), 0) } {
+        match unsafe { call_driver(|| (handle.api.cuStreamWaitEvent)(stream, self.raw(), 0)) } {
             INVALID_VALUE => Ok(false),
             code => handle.api.check(code, "cuStreamWaitEvent").map(|()| true),
         }
@@ -63,7 +64,7 @@ impl Fence for Event {
         let api = self.shared.handle.api;
         let _current = self.shared.handle.enter()?;
         // SAFETY: the event is alive.
-        match unsafe { (api.cuEventQuery)(self.raw()) } {
+        match unsafe { call_driver(|| (api.cuEventQuery)(self.raw())) } {
             NOT_READY => Ok(false),
             INVALID_VALUE => Ok(self.shared.barrier.has_passed(self.ticket)),
             code => api.check(code, "cuEventQuery").map(|()| true),
@@ -74,7 +75,7 @@ impl Fence for Event {
         let api = self.shared.handle.api;
         let _current = self.shared.handle.enter()?;
         // SAFETY: the event is alive.
-        match unsafe { (api.cuEventSynchronize)(self.raw()) } {
+        match unsafe { call_driver(|| (api.cuEventSynchronize)(self.raw())) } {
             INVALID_VALUE => self.shared.barrier.wait(self.ticket),
             code => api.check(code, "cuEventSynchronize"),
         }
@@ -92,8 +93,10 @@ impl Fence for Event {
 impl Drop for Event {
     fn drop(&mut self) {
         if self.is_timed {
-            // SAFETY: the event is ours; the driver frees a pending one when it completes.
-            self.shared.handle.release(|api| _ = unsafe { (api.cuEventDestroy_v2)(self.raw()) });
+            self.shared.handle.release(|api| {
+                // SAFETY: the event is ours; the driver frees a pending one when it completes.
+                _ = unsafe { call_driver(|| (api.cuEventDestroy_v2)(self.raw())) };
+            });
         } else {
             // A wait that is already queued is not affected when the event is recorded again.
             self.shared.spare_events.lock().push(self.raw);

@@ -4,6 +4,7 @@ use super::api::cu;
 use super::context::Handle;
 use crate::error::Result;
 use crate::framework::{Buffer, Place, unsupported};
+use crate::sys::foreign::call_driver;
 use cuda_driver_sys::*;
 use std::os::fd::{FromRawFd, OwnedFd};
 
@@ -34,11 +35,11 @@ pub fn export_buffer(handle: Handle, size: usize) -> Result<(Buffer, OwnedFd)> {
             "{size} bytes is no multiple of {granularity}"
         );
         cu!(api, table.cuMemCreate(&mut memory, size, &properties, 0))?;
-        let created = handle.owner(move |_| _ = (table.cuMemRelease)(memory));
+        let created = handle.owner(move |_| _ = call_driver(|| (table.cuMemRelease)(memory)));
         cu!(api, table.cuMemAddressReserve(&mut pointer, size, 0, 0, 0))?;
-        let reserved = handle.owner(move |_| _ = (table.cuMemAddressFree)(pointer, size));
+        let reserved = handle.owner(move |_| _ = call_driver(|| (table.cuMemAddressFree)(pointer, size)));
         cu!(api, table.cuMemMap(pointer, size, 0, memory, 0))?;
-        let mapped = handle.owner(move |_| _ = (table.cuMemUnmap)(pointer, size));
+        let mapped = handle.owner(move |_| _ = call_driver(|| (table.cuMemUnmap)(pointer, size)));
         cu!(api, table.cuMemSetAccess(pointer, size, &access, 1))?;
         cu!(
             api,

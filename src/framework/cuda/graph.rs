@@ -5,6 +5,7 @@ use super::context::{ContextKey, Handle};
 use super::releaser::releaser;
 use crate::error::Result;
 use crate::framework::{Owner, unsupported};
+use crate::sys::foreign::call_driver;
 use crate::sys::process::Entrusted;
 use cuda_driver_sys::CUstream;
 use std::ffi::{c_uint, c_void};
@@ -66,6 +67,6 @@ pub unsafe fn keep(handle: Handle, stream: CUstream, owner: Owner) -> Result {
         cu!(api, table.cuUserObjectCreate(&mut object, kept, destroy, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC))
             .inspect_err(|_| destroy(kept))?;
         cu!(api, table.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE))
-            .inspect_err(|_| _ = (table.cuUserObjectRelease)(object, 1))
+            .inspect_err(|_| _ = call_driver(|| (table.cuUserObjectRelease)(object, 1)))
     }
 }

@@ -19,6 +19,7 @@ mod releaser;
 use super::catalog::Driver;
 use super::{Buffer, Context, Device, DeviceType, Framework, Owner, Traits};
 use crate::error::Result;
+use crate::sys::foreign::{call_compiler, call_driver};
 use crate::sys::library::{Loaded, text};
 use api::{Api, cu};
 use context::{CudaContext, Handle};
@@ -110,12 +111,12 @@ impl Driver for Cuda {
             *retained = None;
             if let Some(resets) = &api.resets {
                 // SAFETY: the driver allows a release after a reset.
-                unsafe { (resets.cuDevicePrimaryCtxRelease_v2)(raw) };
+                unsafe { call_driver(|| (resets.cuDevicePrimaryCtxRelease_v2)(raw)) };
             }
         }
         let mut context = std::ptr::null_mut();
         // SAFETY: the driver listed the device, and writes one handle.
-        unsafe { cu!(api, cuDevicePrimaryCtxRetain(&mut context, raw)) }?;
+        call_compiler(|| unsafe { cu!(api, cuDevicePrimaryCtxRetain(&mut context, raw)) })?;
         Ok(*retained.insert(context as usize))
     }
 

@@ -1,7 +1,8 @@
 //! Compiling CUDA C with NVRTC, which is loaded at run time.
 
 use crate::error::Result;
-use crate::sys::library::{Library, Loaded, function_table, text};
+use crate::sys::foreign::{call_compiler, call_driver};
+use crate::sys::library::{Library, Loaded, NVRTC as NAMES, function_table, text};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
@@ -28,9 +29,8 @@ function_table!(Nvrtc {
 });
 
 fn load() -> Result<Nvrtc> {
-    const NAMES: [&str; 4] = ["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2"];
     let toolkit =
-        PathBuf::from(std::env::var_os("CUDA_HOME").unwrap_or("/usr/local/cuda".into())).join("lib64");
+        crate::sys::environment::path("CUDA_HOME").unwrap_or("/usr/local/cuda".into()).join("lib64");
     let mut paths = NAMES.map(PathBuf::from).into_iter().chain([toolkit.join(NAMES[0])]);
     let library = paths.find_map(|path| Library::open(path.as_os_str()).ok()).ok_or_else(|| {
         error!(
@@ -73,7 +73,7 @@ impl Compilation {
 impl Drop for Compilation {
     fn drop(&mut self) {
         // SAFETY: destroys our own unit; NVRTC refuses a null one.
-        unsafe { (self.0.nvrtcDestroyProgram)(&mut self.1) };
+        unsafe { call_driver(|| (self.0.nvrtcDestroyProgram)(&mut self.1)) };
     }
 }
 
@@ -121,7 +121,9 @@ impl Compiler {
             let mut name = null();
             // SAFETY: the unit is compiled, and on success keeps a terminated name until it is dropped.
             unsafe {
-                unit.check((self.nvrtc.nvrtcGetLoweredName)(unit.1, expression.as_ptr(), &mut name))?;
+                unit.check(call_driver(|| {
+                    (self.nvrtc.nvrtcGetLoweredName)(unit.1, expression.as_ptr(), &mut name)
+                }))?;
                 names.push(CStr::from_ptr(name).to_string_lossy().into_owned());
             }
         }
@@ -135,12 +137,16 @@ impl Compiler {
         let mut unit = Compilation(nvrtc, null_mut());
         // SAFETY: all strings are terminated and outlive the calls.
         unsafe {
-            let code = (nvrtc.nvrtcCreateProgram)(&mut unit.1, source.as_ptr(), file_name, 0, null(), null());
+            let code = call_compiler(|| {
+                (nvrtc.nvrtcCreateProgram)(&mut unit.1, source.as_ptr(), file_name, 0, null(), null())
+            });
             unit.check(code)?;
             for expression in expressions {
-                unit.check((nvrtc.nvrtcAddNameExpression)(unit.1, expression.as_ptr()))?;
+                unit.check(call_compiler(|| (nvrtc.nvrtcAddNameExpression)(unit.1, expression.as_ptr())))?;
             }
-            unit.check((nvrtc.nvrtcCompileProgram)(unit.1, options.len() as c_int, options.as_ptr()))?;
+            unit.check(call_compiler(|| {
+                (nvrtc.nvrtcCompileProgram)(unit.1, options.len() as c_int, options.as_ptr())
+            }))?;
         }
         Ok(unit)
     }

@@ -12,6 +12,7 @@ use crate::framework::{
     Arg, DeclaredType, Function, Grid, Language, Limits, Owner, Parameter, ParameterKind, Program, Queue,
     Signature, concrete,
 };
+use crate::sys::foreign::{call_compiler, call_driver};
 use crate::sys::library::text;
 use cuda_driver_sys::{CUdevice_attribute::*, CUfunction_attribute::*, CUresult::*, *};
 use smallvec::SmallVec;
@@ -84,21 +85,24 @@ impl Module {
         let _current = handle.enter()?;
         // SAFETY: the caller vouches for the image, and the log has the size that the options state.
         let code = unsafe {
-            (handle.api.cuModuleLoadDataEx)(
-                &mut module,
-                image.cast(),
-                2,
-                names.as_mut_ptr(),
-                values.as_mut_ptr(),
-            )
+            call_compiler(|| {
+                (handle.api.cuModuleLoadDataEx)(
+                    &mut module,
+                    image.cast(),
+                    2,
+                    names.as_mut_ptr(),
+                    values.as_mut_ptr(),
+                )
+            })
         };
         let is_bad_code = code == UNSUPPORTED_PTX_VERSION || BAD_CODE.iter().any(|bad| *bad as Code == code);
         let loaded = handle.api.check(code, "cuModuleLoadDataEx");
         loaded.map_err(|why| if is_bad_code { error!(Build, "{why}:\n{}", text(&log)) } else { why })?;
         let raw = module as usize;
-        // SAFETY: unloads that module, once.
-        let _owner =
-            handle.owner_released_later(move |api| _ = unsafe { (api.cuModuleUnload)(raw as CUmodule) });
+        let _owner = handle.owner_released_later(move |api| {
+            // SAFETY: unloads that module, once.
+            _ = unsafe { call_driver(|| (api.cuModuleUnload)(raw as CUmodule)) }
+        });
         Ok(Self { handle, raw, _owner })
     }
 
@@ -106,7 +110,9 @@ impl Module {
         let (api, mut function) = (self.handle.api, null_mut());
         let _current = self.handle.enter()?;
         // SAFETY: the module is alive, and the driver writes one handle.
-        let code = unsafe { (api.cuModuleGetFunction)(&mut function, self.raw as CUmodule, name.as_ptr()) };
+        let code = unsafe {
+            call_driver(|| (api.cuModuleGetFunction)(&mut function, self.raw as CUmodule, name.as_ptr()))
+        };
         ensure!(
             code != CUDA_ERROR_NOT_FOUND as Code && !name.is_empty(),
             InvalidArgument,
@@ -143,7 +149,9 @@ impl Module {
         let (mut sizes, mut offset, mut size) = (Vec::new(), 0, 0);
         loop {
             // SAFETY: the function is alive, and the driver writes two sizes.
-            match unsafe { (info.cuFuncGetParamInfo)(entry, sizes.len(), &mut offset, &mut size) } {
+            match unsafe {
+                call_driver(|| (info.cuFuncGetParamInfo)(entry, sizes.len(), &mut offset, &mut size))
+            } {
                 INVALID_VALUE => return Ok(Some(sizes)),
                 code => self.handle.api.check(code, "cuFuncGetParamInfo")?,
             }

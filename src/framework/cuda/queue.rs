@@ -11,6 +11,7 @@ use super::event::Event;
 use super::graph;
 use crate::error::Result;
 use crate::framework::{Context, Fence, Layout, Owner, Piece, Place, Queue, concrete, unsupported};
+use crate::sys::foreign::call_driver;
 use cuda_driver_sys::*;
 use std::any::Any;
 use std::sync::Arc;
@@ -43,8 +44,10 @@ impl CudaQueue {
             cu!(handle.api, cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
         }?;
         let stream = stream as usize;
-        // SAFETY: destroys that stream, once; the driver lets its work finish.
-        let owner = handle.owner(move |api| _ = unsafe { (api.cuStreamDestroy_v2)(stream as CUstream) });
+        let owner = handle.owner(move |api| {
+            // SAFETY: destroys that stream, once; the driver lets its work finish.
+            _ = unsafe { call_driver(|| (api.cuStreamDestroy_v2)(stream as CUstream)) };
+        });
         Ok(Self { stream, is_exposed: false.into(), _owner: Some(owner), shared })
     }
 
@@ -142,12 +145,14 @@ impl CudaQueue {
         // SAFETY: the caller vouches for both ranges.
         let (code, function): (Code, _) = unsafe {
             match (dst, src) {
-                (_, Place::Host(_)) => {
-                    ((api.cuMemcpyHtoDAsync_v2)(to as _, from as _, size, self.stream()), "cuMemcpyHtoDAsync")
-                }
-                (Place::Host(_), _) => {
-                    ((api.cuMemcpyDtoHAsync_v2)(to as _, from as _, size, self.stream()), "cuMemcpyDtoHAsync")
-                }
+                (_, Place::Host(_)) => (
+                    call_driver(|| (api.cuMemcpyHtoDAsync_v2)(to as _, from as _, size, self.stream())),
+                    "cuMemcpyHtoDAsync",
+                ),
+                (Place::Host(_), _) => (
+                    call_driver(|| (api.cuMemcpyDtoHAsync_v2)(to as _, from as _, size, self.stream())),
+                    "cuMemcpyDtoHAsync",
+                ),
                 _ => return cu!(api, cuMemcpyDtoDAsync_v2(to as _, from as _, size, self.stream())),
             }
         };
@@ -191,7 +196,8 @@ impl CudaQueue {
                 Height: rows,
             };
             // SAFETY: the caller vouches for both boxes.
-            let code = unsafe { (self.handle().api.cuMemcpy2DAsync_v2)(&copy, self.stream()) };
+            let code =
+                unsafe { call_driver(|| (self.handle().api.cuMemcpy2DAsync_v2)(&copy, self.stream())) };
             ensure!(
                 code != INVALID_VALUE,
                 Unsupported,
@@ -331,7 +337,8 @@ impl Queue for CudaQueue {
     fn is_idle(&self) -> bool {
         let Ok(_current) = self.handle().enter() else { return false };
         // SAFETY: the stream is alive.
-        self.may_be_asked() && unsafe { (self.handle().api.cuStreamQuery)(self.stream()) } == SUCCESS
+        self.may_be_asked()
+            && unsafe { call_driver(|| (self.handle().api.cuStreamQuery)(self.stream())) } == SUCCESS
     }
 
     fn finish(&self) -> Result {

@@ -177,7 +177,7 @@ impl Drop for NativeQueue {
             backlog.has_work.notify_one();
             if thread.thread().id() != std::thread::current().id() {
                 // The thread catches its jobs' panics.
-                let _ = thread.join();
+                let _ = crate::sys::thread::uncancellable(|| thread.join());
             }
         }
     }

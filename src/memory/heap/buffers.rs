@@ -207,8 +207,11 @@ impl Drop for Heap {
         self.release_idle(WaitMode::Poll);
         if !self.store.get_mut().chunks.is_empty() {
             let size = self.reserved.load(Relaxed);
-            let in_use = std::mem::replace(self, Self::new(self.context.clone(), self.space, self.policy));
-            self.context.release_later(Box::new(Draining(in_use)), size);
+            crate::sys::stack::with_usual_room(|| {
+                let in_use =
+                    std::mem::replace(self, Self::new(self.context.clone(), self.space, self.policy));
+                self.context.release_later(Box::new(Draining(in_use)), size);
+            });
         }
     }
 }

@@ -5,6 +5,7 @@ use crate::error::Result;
 use crate::framework::{Framework, Place, Space};
 use crate::memory::Allocation;
 use crate::stream::Stream;
+use crate::sys::foreign::call_program;
 use crate::tensor::storage::Storage;
 use crate::tensor::{Dtype, MAX_RANK, MemoryNode, Tensor, size_of_shape};
 use std::sync::Arc;
@@ -129,7 +130,8 @@ pub unsafe fn import<R>(
     let (deleter, address) = (source.deleter, managed as usize);
     if let Some(deleter) = deleter {
         // SAFETY: the producer's own deleter, called once.
-        allocation.set_release(Box::new(move || unsafe { deleter(address as *mut Managed) }));
+        let delete = move || unsafe { deleter(address as *mut Managed) };
+        allocation.set_release(Box::new(move || call_program(delete)));
     }
     Ok(registered)
 }
