@@ -1,8 +1,9 @@
 file(GLOB suite_sources CONFIGURE_DEPENDS *.c)
 list(FILTER suite_sources EXCLUDE REGEX "/stress[^/]*$")
-add_executable(coaster_suite ${suite_sources})
+find_package(nlohmann_json REQUIRED)
+add_executable(coaster_suite ${suite_sources} json_parse.cpp)
 add_executable(coaster_stress suite.c stress.c stress_steps.c)
-target_link_libraries(coaster_suite PRIVATE test_main)
+target_link_libraries(coaster_suite PRIVATE test_main nlohmann_json::nlohmann_json)
 target_link_libraries(coaster_stress PRIVATE test_main)
 
 find_file(POCL_ICD pocl.icd PATHS /etc/OpenCL/vendors)

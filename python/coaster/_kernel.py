@@ -12,7 +12,7 @@ from ._constants import Access, Framework, Language
 from ._dtypes import DType, from_numpy
 from ._errors import Error, Status, wrong_type
 from ._memory import HostData, Memory, Shape, to_shape, value_bytes
-from ._stream import Stream, stream_handle
+from ._stream import Stream, finish_for_arrays, stream_handle
 from ._tensor import Loan, Tensor
 
 
@@ -96,6 +96,7 @@ class Kernel:
             items = (0, 0, 0)
         lowered = [_lower(argument) for argument in arguments]
         _core.launch(self._handle, items, _three_axes(local), lowered, stream_handle(stream))
+        finish_for_arrays(stream, *(item[0] for item in lowered))
 
 
 def _three_axes(shape: Shape) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """Tensors."""
 
-import ctypes
 import math
 import operator
 from typing import Any, Self
@@ -118,26 +117,10 @@ class Tensor(Closable):
 
     def _lend(self, backend: Backend, access: Access) -> _core.Handle:
         """A loan without the cost of a Loan object."""
-        if _core.has_arrays(self._handle) and access is not Access.DISCARD and self._is_host_copy(backend):
-            self._refresh_host_copy(backend)
         return _core.tensor_acquire(self._handle, backend._handle, access)
 
     def _is_host_copy(self, backend: Backend) -> bool:
         return self._home not in (None, backend) and backend.framework is Framework.NATIVE
-
-    def _refresh_host_copy(self, backend: Backend) -> None:
-        """An array that outlives its `with` block keeps bytes on loan, which the library never refetches."""
-        assert self._home is not None
-        try:
-            source = _core.tensor_acquire(self._handle, self._home._handle, Access.READ)
-        except Error as error:
-            # Then a loan that writes is open, and its bytes are the latest.
-            if error.status is Status.BUSY:
-                return
-            raise
-        copy = _core.tensor_acquire(self._handle, backend._handle, Access.READ)
-        address = _core.mem_raw(copy, Framework.NATIVE, Access.READ, _core.BLOCKING)
-        _core.mem_read(source, 0, (ctypes.c_char * self.nbytes).from_address(address))
 
     def prefetch(self, backend: BackendLike | None = None) -> None:
         """Starts copying the tensor to `backend`."""

@@ -29,7 +29,7 @@ fn framework_from_environment() -> Result<Option<Framework>> {
     };
     let framework = Framework::ALL.into_iter().find(|framework| framework.name() == name);
     framework.map(Some).ok_or_else(|| {
-        let given = std::env::var_os("COASTER_FRAMEWORK").unwrap_or_default();
+        let given = crate::sys::environment::path("COASTER_FRAMEWORK").unwrap_or_default();
         error!(InvalidArgument, "COASTER_FRAMEWORK is {given:?}, not native, opencl, cuda or auto")
     })
 }

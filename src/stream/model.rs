@@ -90,7 +90,7 @@ fn a_point_is_behind_its_work_whoever_makes_the_mark() {
 #[test]
 fn racing_writes_and_closed_streams_forget_no_use() {
     explore(|| {
-        let hazards = Arc::new(SpinLock::new(Hazards::default()));
+        let hazards = Arc::new(SpinLock::<_>::new(Hazards::default()));
         let writers = [0..8, 4..12].map(|range| {
             let hazards = hazards.clone();
             spawn(move || {

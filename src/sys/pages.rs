@@ -68,17 +68,6 @@ impl Pages {
         Ok(pages)
     }
 
-    /// Small pages, of which the lowest faults when the stack overflows into it.
-    pub(super) fn map_stack(size: usize) -> std::io::Result<Self> {
-        // SAFETY: the kernel chooses the addresses, and nothing uses the first page.
-        unsafe {
-            let mapping = map_anonymous(0, size, libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_STACK)?;
-            advise(mapping, size, libc::MADV_NOHUGEPAGE);
-            libc::mprotect(mapping as _, page_size(), libc::PROT_NONE);
-            Ok(Self { mapping, mapped: size, address: mapping, size })
-        }
-    }
-
     /// See `hide_from_children`.
     pub fn hidden_from_children(self) -> Self {
         hide_from_children(self.mapping, self.mapped);

@@ -2,20 +2,14 @@
 //!
 //! The call stays on its thread, which holds the current CUDA context and perhaps the loader's lock.
 
-use super::pages::{Pages, page_size};
 use std::cell::Cell;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 const SPARE_STACK_BYTES: usize = 8 << 20;
 /// A stack that is not its thread's own, such as a coroutine's, is taken to have this much left.
 const USUAL_ROOM: usize = 64 << 10;
 
-thread_local! {
-    /// The lowest address and the size of the stack in use. No destructor, so it also works at exit.
-    static STACK: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
-    /// The `&mut dyn FnMut()` that a spare stack starts with.
-    static TASK: Cell<usize> = const { Cell::new(0) };
-}
+// The lowest address and the size of the thread's own stack. No destructor, so it also works at exit.
+thread_local!(static STACK: Cell<Option<(usize, usize)>> = const { Cell::new(None) });
 
 /// Runs an ordinary driver call, or code of the library that has kilobytes of locals.
 #[inline]
@@ -23,7 +17,7 @@ pub fn with_usual_room<R>(work: impl FnOnce() -> R) -> R {
     with_room(USUAL_ROOM, work)
 }
 
-/// Runs `work` with that much stack, or with what there is if memory has run out.
+/// Runs `work` with that much stack.
 #[inline]
 pub(super) fn with_room<R>(bytes: usize, work: impl FnOnce() -> R) -> R {
     if room() >= bytes { in_own_frame(work) } else { on_spare_stack(work) }
@@ -59,40 +53,14 @@ fn find_stack() -> (usize, usize) {
 #[cold]
 #[inline(never)]
 fn on_spare_stack<R>(work: impl FnOnce() -> R) -> R {
-    let (mut work, mut outcome) = (Some(work), None);
-    switch_to_spare_stack(&mut || outcome = work.take().map(AssertUnwindSafe).map(catch_unwind));
-    outcome.expect("the task has run").unwrap_or_else(|panic| resume_unwind(panic))
-}
-
-/// The task must not unwind.
-fn switch_to_spare_stack(mut task: &mut dyn FnMut()) {
-    extern "C" fn start() {
-        // SAFETY: this is the task below, whose owner is suspended until it returns.
-        unsafe { (*(TASK.get() as *mut &mut dyn FnMut()))() };
-    }
-    let Ok(stack) = Pages::map_stack(SPARE_STACK_BYTES) else { return task() };
-    let (lowest, size) = (stack.address() + page_size(), SPARE_STACK_BYTES - page_size());
-    // They take up to 5 KiB each, so they lie on the heap.
-    let mut contexts = Vec::<libc::ucontext_t>::with_capacity(2);
-    let (caller, callee) = (contexts.as_mut_ptr(), contexts.as_mut_ptr().wrapping_add(1));
-    let callers_stack = STACK.replace(Some((lowest, size)));
-    TASK.set(&raw mut task as usize);
-    // SAFETY: the stack and the contexts outlive the task, which returns to `swapcontext` by the link.
-    unsafe {
-        caller.write_bytes(0, 2);
-        libc::getcontext(callee);
-        (*callee).uc_stack = libc::stack_t { ss_sp: lowest as _, ss_size: size, ss_flags: 0 };
-        (*callee).uc_link = caller;
-        libc::makecontext(callee, start, 0);
-        libc::swapcontext(caller, callee);
-    }
-    STACK.set(callers_stack);
+    stacker::grow(SPARE_STACK_BYTES, work)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use std::hint::black_box;
+    use std::panic::{catch_unwind, resume_unwind};
 
     #[inline(never)]
     fn use_a_mebibyte() -> usize {

@@ -4,6 +4,7 @@
 //! whenever they are not on loan. So the end of each loan brings them home and outdates the copies.
 
 use super::jobs::Changes;
+use super::replicas::Fetch;
 use super::{Memory, PARKED, ReplicaId, State, Step, Turn};
 use crate::error::Result;
 use crate::intervals::{Intervals, intersection};
@@ -98,6 +99,18 @@ impl<M: Memory> State<M> {
             _ => _ = self.homes.anchors_by_replica.remove(&replica),
         }
         self.unpark(replica);
+    }
+
+    /// Adds what a new loan in `replica` must get from the home of its live bytes. Their owner may have
+    /// changed them since an earlier loan fetched them, so only what a prefetch has brought is trusted.
+    pub(super) fn plan_refresh(&self, replica: ReplicaId, range: &Range<usize>, fetches: &mut Vec<Fetch>) {
+        for (bytes, home) in self.homes.live_in(range).into_iter().filter(|(_, home)| *home != replica) {
+            let mut stale: RangeSet<_> = self.replicas[replica].valid.gaps(&bytes).collect();
+            stale.extend(self.loans.in_replica(replica, &bytes).map(|lent| intersection(&lent, &bytes)));
+            let newer = self.replicas[home].valid.gaps(&bytes).chain(self.loans.being_written(&bytes));
+            newer.for_each(|newer| stale.remove(newer));
+            fetches.extend(stale.into_iter().map(|range| Fetch { to: replica, from: Some(home), range }));
+        }
     }
 
     /// After a loan of `range`: brings its live bytes home, and outdates the copies that are not on loan.

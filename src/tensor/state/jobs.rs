@@ -15,7 +15,7 @@ use std::ops::Range;
 pub struct Turn(u64);
 
 impl Turn {
-    /// Waits for jobs, but not for other requests.
+    /// Waits for jobs, but not for other requests. A request has it once its own job is committed.
     pub const FIRST: Self = Self(0);
     /// That of a request that has just arrived.
     pub const LAST: Self = Self(u64::MAX);

@@ -90,17 +90,17 @@ impl<M: Memory> State<M> {
         self.replicas.touch(replica);
 
         let mut fetches = Vec::new();
+        let mut wanted: RangeSet<_> = joining.iter().map(|loan| self.loans[*loan].range.clone()).collect();
         if request.reads {
             self.commit_discards(&request.range);
+            wanted.insert(request.range.clone());
+            // A request that has just run its job has the owner's latest bytes.
+            if turn != Turn::FIRST {
+                self.plan_refresh(replica, &request.range, &mut fetches);
+                fetches.iter().for_each(|fetch| wanted.remove(fetch.range.clone()));
+            }
         }
-        if !joining.is_empty() {
-            let mut wanted: RangeSet<_> =
-                joining.iter().map(|loan| self.loans[*loan].range.clone()).collect();
-            wanted.extend(request.reads.then(|| request.range.clone()));
-            wanted.iter().try_for_each(|range| self.replicas.plan_fill(replica, range, &mut fetches))?;
-        } else if request.reads {
-            self.replicas.plan_fill(replica, &request.range, &mut fetches)?;
-        }
+        wanted.iter().try_for_each(|range| self.replicas.plan_fill(replica, range, &mut fetches))?;
         if fetches.is_empty() && joining.is_empty() {
             return Ok(Step::Done(replica));
         }
