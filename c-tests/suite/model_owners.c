@@ -251,7 +251,7 @@ static void run_epoch(void *argument) {
     size_t index = pick(m->w, COUNT(actions));
     note_step(m->w, actions[index].name);
     actions[index].run(m, &m->arrays[pick(m->w, ARRAYS)]);
-    m->is_over = !next_step(m->w, scaled(1500, 240));
+    m->is_over = !next_step(m->w, scaled(5000, 240));
   }
   note_step(m->w, "the end of an epoch");
   for (array *each = m->arrays; each < m->arrays + ARRAYS; each++) {
