@@ -103,6 +103,7 @@ impl co_mem {
 }
 
 /// A stream, or none for `CO_BLOCKING`.
+#[derive(Clone)]
 pub(super) struct StreamArgument(Option<Arc<NodeStream>>);
 
 impl StreamArgument {

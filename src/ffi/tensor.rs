@@ -168,7 +168,13 @@ pub unsafe extern "C" fn co_tensor_to_dlpack(
 ) -> co_status {
     guard(|| {
         let (tensor, node, stream) = (tensor.get()?, backend.node()?, stream.or_blocking()?);
-        Out::new(out, "out")?.set(dlpack::export(&tensor, &node, ACCESSES.decode(access)?, stream.get())?)
+        Out::new(out, "out")?.set(dlpack::export(
+            &tensor,
+            &node,
+            ACCESSES.decode(access)?,
+            stream.get(),
+            Box::new(stream.clone()),
+        )?)
     })
 }
 
@@ -190,6 +196,15 @@ pub unsafe extern "C" fn co_tensor_from_dlpack(
         ensure!(!managed.is_null(), InvalidArgument, "managed is null");
         let is_known = |dtype| DTYPES.find(dtype).is_some();
         // SAFETY: the caller vouches for its tensor.
-        out.set(unsafe { dlpack::import(managed, &node, stream.get(), is_known, co_tensor::register) }?)
+        out.set(unsafe {
+            dlpack::import(
+                managed,
+                &node,
+                stream.get(),
+                Box::new(stream.clone()),
+                is_known,
+                co_tensor::register,
+            )
+        }?)
     })
 }

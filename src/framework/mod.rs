@@ -129,6 +129,14 @@ pub trait Context: Any + Send + Sync {
         unsupported("device memory")
     }
 
+    /// The same place, in the outermost buffer that holds it.
+    ///
+    /// # Safety
+    /// The place is allocated.
+    unsafe fn in_parent_buffer(&self, place: Place) -> Result<Place> {
+        Ok(place)
+    }
+
     /// What the device's kernels take for these bytes, and what keeps that valid. `is_whole`
     /// says that nothing else uses their buffer.
     ///

@@ -175,7 +175,7 @@ fn stand_in(
     // Copying it back would undo what the kernel wrote through the other.
     let is_rival = |other: &&Use| {
         let is_overlapping =
-            std::ptr::eq(other.allocation, used.allocation) && overlap(&other.range, &used.range);
+            Arc::ptr_eq(other.allocation, used.allocation) && overlap(&other.range, &used.range);
         writes && other.access.writes() && is_overlapping && other.range != used.range
     };
     if let Some(other) = uses.iter().find(is_rival) {

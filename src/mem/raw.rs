@@ -102,7 +102,7 @@ pub unsafe fn adopt(node: &MemoryNode, adoption: Adoption, stream: Option<&Strea
     let is_ordinary = place.host().is_some() && space != Space::Pinned;
     let on = if is_ordinary { stream.map(Stream::timeline) } else { node.engine().timeline_for(stream)? };
     // SAFETY: the caller's promise is the same.
-    let allocation = unsafe { Allocation::adopt(node.pool.share(), place, size, space) };
+    let allocation = unsafe { Allocation::adopt(node.pool.share(), place, size, space) }?;
     let handle = register(Operand {
         is_in_raw_use: true,
         ..Operand::of_allocation(allocation.clone(), is_read_only)

@@ -16,7 +16,7 @@ static INDEX: PerProcess<Mutex<BTreeMap<usize, Intervals<Arc<Tracker>>>>> = PerP
 
 /// The address space of these bytes of the allocation, and their addresses in it.
 fn locate(allocation: &Allocation, range: &Range<usize>) -> (usize, Range<usize>) {
-    let (space, start) = match allocation.place {
+    let (space, start) = match allocation.details.lock().in_parent_buffer.unwrap_or(allocation.place) {
         Place::Device { buffer, offset } if !allocation.is_divisible => (buffer, offset),
         place => (0, place.address()),
     };

@@ -28,6 +28,8 @@ pub(super) struct Details {
     pub exposed: BTreeMap<u64, (usize, Owner)>,
     /// Another library has had its address, and `aliases` lists it.
     pub was_exported: bool,
+    /// Its place, if it is adopted, by the buffer that any sub-buffer is a part of.
+    pub in_parent_buffer: Option<Place>,
     /// The tensor of which it is a replica, and where in that tensor it starts.
     pub tensor: Option<(Weak<dyn Anchorage>, usize)>,
     /// The handles that are views of it.
@@ -71,10 +73,14 @@ impl Allocation {
     /// # Safety
     /// `size` bytes at `place` are valid, on the host or in the pool's context, while the result lives.
     #[allow(unsafe_code)]
-    pub unsafe fn adopt(pool: Arc<Pool>, place: Place, size: usize, space: Space) -> Arc<Self> {
+    pub unsafe fn adopt(pool: Arc<Pool>, place: Place, size: usize, space: Space) -> Result<Arc<Self>> {
+        // SAFETY: the caller vouches for the place.
+        let in_parent =
+            (size > 0).then(|| unsafe { pool.engine.context.in_parent_buffer(place) }).transpose()?;
         let allocation = Self::new(place, size, space, Tracker::default(), Source::Adopted(pool));
+        allocation.details.lock().in_parent_buffer = in_parent;
         aliases::add(&allocation);
-        allocation
+        Ok(allocation)
     }
 
     pub fn set_release(&self, release: Release) {
@@ -138,8 +144,9 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let points = self.tracker.usage.lock().hazards.all();
-        let Details { release, exposed, was_exported, .. } = std::mem::take(self.details.get_mut());
-        drop(exposed);
+        let details = self.details.get_mut();
+        let (release, was_exported) = (details.release.take(), details.was_exported);
+        details.exposed.clear();
         if self.is_adopted() {
             points.iter().for_each(|point| point.settle());
         }

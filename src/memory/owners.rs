@@ -4,8 +4,9 @@
 
 use super::ordering::Dependencies;
 use super::tracker::{Company, Tracker};
-use super::{Access, Allocation, Use, aliases};
+use super::{Access, Allocation, Engine, Use, aliases};
 use crate::error::Result;
+use crate::framework::{Framework, Owner};
 use crate::registry::Handle;
 use crate::stream::{Point, Timeline};
 use std::ops::Range;
@@ -18,6 +19,7 @@ pub struct Ownership {
     /// `NONE` if the owner has no stream.
     timeline: Handle,
     writes: bool,
+    _stream: Option<Owner>,
 }
 
 impl Allocation {
@@ -26,7 +28,13 @@ impl Allocation {
         if !range.is_empty() {
             self.tracker.with_company(|company| company.owners[usize::from(writes)].add(&range, timeline.0));
         }
-        Ownership { tracker: self.tracker.clone(), range, timeline, writes }
+        Ownership { tracker: self.tracker.clone(), range, timeline, writes, _stream: None }
+    }
+
+    /// Also true if another allocation names its bytes, since that may have them.
+    pub fn may_have_owners(&self) -> bool {
+        let usage = self.tracker.usage.lock();
+        usage.company.as_ref().is_some_and(|company| company.has_owners_or_aliases())
     }
 
     /// Where an owner works now. Once the handle of its stream is freed, that may be any stream.
@@ -56,6 +64,13 @@ impl Use<'_> {
 }
 
 impl Ownership {
+    /// On OpenCL nothing can stand in for the owner's queue, and the library holds a reference to that.
+    /// So there `stream` keeps its timeline open, even once its handle is freed.
+    pub fn keeping(mut self, stream: Owner, engine: &Engine) -> Self {
+        self._stream = (engine.device.framework == Framework::OpenCl).then_some(stream);
+        self
+    }
+
     /// Ends it, and orders later work behind what the owner has queued so far.
     pub fn end_after_its_work(self, allocation: &Allocation) -> Result {
         if let Some(timeline) =
@@ -85,6 +100,10 @@ impl Drop for Ownership {
 }
 
 impl Company {
+    pub fn has_owners_or_aliases(&self) -> bool {
+        self.has_aliases || self.owners.iter().any(|owners| !owners.is_empty())
+    }
+
     /// The timelines of the owners that conflict with a use.
     pub fn owners_of(&self, range: &Range<usize>, writes: bool) -> impl Iterator<Item = Handle> {
         let conflicting = self.owners[usize::from(!writes)..].iter();

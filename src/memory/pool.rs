@@ -246,7 +246,7 @@ impl Block {
                 heap.quarantine(self.location, size, points)
             }
             // Only the driver knows when the consumer's queues are done with a buffer.
-            (_, true) => heap.discard(self.location),
+            (size, true) => heap.discard(self.location, size, points),
         }
         if pool.ledger.remove(&mut Shard::lock(self.tally.into()), self.size) {
             // Nothing will be allocated here again.

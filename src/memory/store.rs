@@ -21,6 +21,8 @@ pub struct Deferred {
     pub location: Location,
     pub size: usize,
     pub others: Points,
+    /// False if it then goes back to the driver.
+    pub is_reusable: bool,
 }
 
 #[derive(Default)]

@@ -37,11 +37,7 @@ impl Tracker {
     pub fn with_company<R>(&self, change: impl FnOnce(&mut Company) -> R) -> R {
         let mut usage = self.usage.lock();
         let result = change(usage.company.get_or_insert_default());
-        usage.company.take_if(|company| {
-            company.owners.iter().all(Intervals::is_empty)
-                && company.unconfirmed.is_empty()
-                && !company.has_aliases
-        });
+        usage.company.take_if(|company| !company.has_owners_or_aliases() && company.unconfirmed.is_empty());
         result
     }
 }

@@ -186,9 +186,11 @@ fn start_copy(
         node.engine(),
         node,
     )?;
+    // The next loan waits for a job, and not for a queue. Its end tells an owner that the read is over.
+    let is_owned = uses[1].allocation.may_have_owners();
     let [destination, source] = uses.map(Side::of);
     let copy = Transfer::new(destination, source);
-    if copy.is_prompt_on(stream.timeline()) {
+    if !is_owned && copy.is_prompt_on(stream.timeline()) {
         return copy.start(Some(stream));
     }
     let Some(background) = on_thread.map(Option::get_or_insert_default) else { return copy.start(None) };

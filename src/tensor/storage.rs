@@ -32,8 +32,8 @@ pub struct Storage {
 #[derive(Default)]
 struct Details {
     label: Option<Box<str>>,
-    import: Option<Arc<Allocation>>,
     producer: Option<Ownership>,
+    import: Option<Arc<Allocation>>,
 }
 
 /// How the steps of a plan are taken.

@@ -215,19 +215,30 @@ impl Context for ClContext {
         Ok(())
     }
 
+    unsafe fn in_parent_buffer(&self, place: Place) -> Result<Place> {
+        let Place::Device { buffer, offset } = place else { return Ok(place) };
+        // SAFETY: the caller vouches for the buffer.
+        unsafe {
+            Ok(match self.buffer_info(buffer, CL_MEM_ASSOCIATED_MEMOBJECT)? {
+                0 => place,
+                parent => Place::Device {
+                    buffer: parent,
+                    offset: offset + self.buffer_info(buffer, CL_MEM_OFFSET)?,
+                },
+            })
+        }
+    }
+
     unsafe fn expose(&self, place: Place, size: usize, is_whole: bool) -> Result<(usize, Option<Owner>)> {
-        let Place::Device { mut buffer, mut offset } = place else {
-            return Err(error!(Unsupported, "OpenCL has no cl_mem for host memory"));
-        };
-        if is_whole && offset == 0 {
+        if let (Place::Device { buffer, offset: 0 }, true) = (place, is_whole) {
             return Ok((buffer, None));
         }
         // SAFETY: the caller vouches for the range, and the new reference is ours.
         unsafe {
             // Sub-buffers do not nest, and an adopted buffer may be one.
-            if let parent @ 1.. = self.buffer_info(buffer, CL_MEM_ASSOCIATED_MEMOBJECT)? {
-                (buffer, offset) = (parent, offset + self.buffer_info(buffer, CL_MEM_OFFSET)?);
-            }
+            let Place::Device { buffer, offset } = self.in_parent_buffer(place)? else {
+                return Err(error!(Unsupported, "OpenCL has no cl_mem for host memory"));
+            };
             let alignment = self.0.sub_buffer_alignment;
             ensure!(
                 offset.is_multiple_of(alignment),

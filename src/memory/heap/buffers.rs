@@ -4,7 +4,7 @@
 //! buffers go back through `Context::release_later`.
 #![allow(unsafe_code)]
 
-use super::{Heap, Location, Policy, Suballocation, WHOLE, WaitMode};
+use super::{Heap, Location, Policy, Suballocation, WaitMode};
 use crate::error::Result;
 use crate::framework::{ALIGNMENT, Device, Framework};
 use crate::memory::arena::{Arena, LARGEST_SLAB};
@@ -130,7 +130,7 @@ impl Heap {
         Ok(address)
     }
 
-    fn release(&self, address: usize, wait_mode: WaitMode) {
+    pub(super) fn release(&self, address: usize, wait_mode: WaitMode) {
         let Some(chunk) = self.store.lock().chunks.remove(&address) else { return };
         let size = chunk.size;
         self.releasing.fetch_add(size, SeqCst);
@@ -152,12 +152,6 @@ impl Heap {
                 self.store.lock().put_idle(address, pending);
             }
         }
-    }
-
-    /// Frees a whole buffer to the driver, which itself keeps it for any work that still uses it.
-    pub fn discard(&self, location: Location) {
-        assert!(location.arena == WHOLE, "a range of a slab cannot be discarded");
-        self.release(location.address, WaitMode::Poll);
     }
 
     /// Returns idle memory to the driver.

@@ -44,8 +44,12 @@ impl Heap {
 
     /// Frees memory that nobody gets before `first` and `others` are over.
     pub fn defer(&self, location: Location, size: usize, first: Point, others: Points) {
+        self.set_aside(first, Deferred { location, size, others, is_reusable: true });
+    }
+
+    fn set_aside(&self, first: Point, deferred: Deferred) {
         let mut store = self.store.lock();
-        store.defer(first, Deferred { location, size, others });
+        store.defer(first, deferred);
         if store.deferrals.is_multiple_of(DEFERRALS_PER_REAP) {
             drop(store);
             self.reap(WaitMode::Poll);
@@ -57,6 +61,18 @@ impl Heap {
     pub fn quarantine(&self, location: Location, size: usize, mut points: Points) {
         let first = points.pop().unwrap_or(Point::NONE);
         self.defer(location, size.max(SMALLEST_QUARANTINE_CHARGE), first, points);
+    }
+
+    /// Frees a whole buffer to the driver once `points` are over. The driver itself keeps it for any
+    /// other work in its queues.
+    pub fn discard(&self, location: Location, size: usize, mut points: Points) {
+        assert!(location.arena == WHOLE, "a range of a slab cannot be discarded");
+        match points.pop() {
+            Some(first) => {
+                self.set_aside(first, Deferred { location, size, others: points, is_reusable: false })
+            }
+            None => self.release(location.address, WaitMode::Poll),
+        }
     }
 
     fn put_back(&self, location: Location, pending: Point) {
@@ -93,7 +109,11 @@ impl Heap {
                 Some(next) => self.store.lock().defer(next, deferred),
                 None => {
                     freed += deferred.size;
-                    self.put_back(deferred.location, Point::NONE);
+                    if deferred.is_reusable {
+                        self.put_back(deferred.location, Point::NONE);
+                    } else {
+                        self.release(deferred.location.address, WaitMode::Poll);
+                    }
                 }
             }
         }

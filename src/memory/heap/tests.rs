@@ -107,7 +107,7 @@ fn only_a_trim_that_waits_finishes_releases() {
 #[test]
 fn a_discarded_buffer_is_not_kept() {
     let (heap, driver) = new_heap(None);
-    heap.discard(allocate(&heap, 8 * MIB));
+    heap.discard(allocate(&heap, 8 * MIB), 8 * MIB, Points::default());
     driver.finish_releases();
     assert_eq!((heap.reserved.load(Relaxed), driver.held()), (0, 0));
 }

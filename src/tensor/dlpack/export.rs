@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::error::Result;
-use crate::framework::{Framework, Place};
+use crate::framework::{Framework, Owner, Place};
 use crate::memory::{Access, Allocation, Ownership};
 use crate::stream::Stream;
 use crate::sys::process::Entrusted;
@@ -34,12 +34,14 @@ unsafe extern "C" fn delete_export(managed: *mut Managed) {
     }
 }
 
-/// A loan that its deleter ends. `stream` is where the consumer will use it.
+/// A loan that its deleter ends. `stream` is where the consumer will use it, and
+/// `stream_owner` keeps that alive.
 pub fn export(
     tensor: &Tensor,
     node: &Arc<MemoryNode>,
     access: Access,
     stream: Option<&Stream>,
+    stream_owner: Owner,
 ) -> Result<*mut Managed> {
     node.check_stream(stream)?;
     Stream::check_not_capturing(stream, "export a tensor")?;
@@ -77,7 +79,7 @@ pub fn export(
         strides: std::ptr::null(),
         byte_offset,
     };
-    let consumer = Some((consumer, view.allocation.clone()));
+    let consumer = Some((consumer.keeping(stream_owner, node.engine()), view.allocation.clone()));
     let export = Box::into_raw(Entrusted::new(Export { managed, shape, strides, consumer, _loan: loan }));
     // SAFETY: the box was just released, and nobody else has it yet.
     unsafe {

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::error::Result;
-use crate::framework::{Framework, Place, Space};
+use crate::framework::{Framework, Owner, Place, Space};
 use crate::memory::Allocation;
 use crate::stream::Stream;
 use crate::sys::foreign::call_program;
@@ -92,6 +92,7 @@ pub unsafe fn import<R>(
     managed: *mut Managed,
     node: &Arc<MemoryNode>,
     stream: Option<&Stream>,
+    stream_owner: Owner,
     is_known: impl Fn(Dtype) -> bool,
     register: impl FnOnce(Tensor) -> Result<R>,
 ) -> Result<R> {
@@ -116,14 +117,14 @@ pub unsafe fn import<R>(
 
     let space = if source.device_type == CUDA_HOST { Space::Pinned } else { Space::Device };
     // SAFETY: the caller vouches for the memory until its deleter runs.
-    let allocation = unsafe { Allocation::adopt(home.pool.share(), place, size, space) };
+    let allocation = unsafe { Allocation::adopt(home.pool.share(), place, size, space) }?;
     let on = if source.device_type == CPU {
         stream.map(Stream::timeline)
     } else {
         node.engine().timeline_for(stream)?
     };
     // The producer may write even what the library may only read.
-    let producer = allocation.add_owner(0..size, on, true);
+    let producer = allocation.add_owner(0..size, on, true).keeping(stream_owner, node.engine());
     let storage = Storage::import(allocation.clone(), home, producer, source.flags & READ_ONLY != 0);
     let registered = register(Tensor { storage, range: 0..size, dtype, shape })?;
 
