@@ -29,7 +29,7 @@ TEST_ON(ON_DRIVERS, freeing_a_program_does_not_wait_for_unrelated_work) {
 }
 
 TEST_ON(ON_DRIVERS, allocation_beside_idle_buffers_does_not_wait_for_unrelated_work) {
-&
+  if (options.light) SKIP("the pool sheds only large buffers");
   /* Releases that earlier tests have put off would fill the fake device. */
   OK(co_backend_trim(t->backend));
   foreach (size_t, size, 200 * MIB, 300 * MIB)

@@ -198,6 +198,8 @@ impl Drop for Draining {
 
 impl Drop for Heap {
     fn drop(&mut self) {
+        // A job on a thread holds the engine, and must not be the one to drop it and wait for itself.
+        self.reap_if(|point| WaitMode::for_threads(point).is_over(point));
         self.release_idle(WaitMode::Poll);
         if !self.store.get_mut().chunks.is_empty() {
             let size = self.reserved.load(Relaxed);

@@ -1,6 +1,7 @@
 //! Freeing a heap's blocks, and taking back those that had to wait for their work.
 
 use super::{Heap, Location, WHOLE, WaitMode};
+use crate::framework::Framework;
 use crate::memory::store::Deferred;
 use crate::shard::Shard;
 use crate::stream::{Point, Points};
@@ -13,6 +14,10 @@ const SMALLEST_QUARANTINE_CHARGE: usize = 64 << 10;
 const DEFERRALS_PER_REAP: usize = 256;
 
 impl WaitMode {
+    pub(super) fn for_threads(point: Point) -> Self {
+        if point.framework() == Some(Framework::Native) { Self::Wait } else { Self::Poll }
+    }
+
     pub(super) fn is_over(self, point: Point) -> bool {
         if self == Self::Wait {
             point.settle();
@@ -89,11 +94,15 @@ impl Heap {
 
     /// Takes back deferred memory whose work is over.
     pub fn reap(&self, wait_mode: WaitMode) {
+        self.reap_if(|point| wait_mode.is_over(point));
+    }
+
+    pub(super) fn reap_if(&self, is_over: impl Fn(Point) -> bool) {
         // Bounded, since other threads may defer memory as fast as this one takes it back.
         let mut budget = self.deferred_bytes();
         while budget > 0 {
             let mut over = self.store.lock().deferred_points();
-            over.retain(|point| wait_mode.is_over(*point));
+            over.retain(|point| is_over(*point));
             if over.is_empty() {
                 return;
             }

@@ -6,6 +6,7 @@ use super::{LoanId, Memory, Node, PARKED, ReplicaId, State, Step, Turn};
 use crate::error::Result;
 use crate::intervals::{covers, hull, overlap};
 use rangemap::RangeSet;
+use smallvec::SmallVec;
 use std::ops::Range;
 
 /// A wish to use a range, which is not empty, on a node.
@@ -37,13 +38,15 @@ struct Placement {
 
 impl<M: Memory> State<M> {
     fn place(&self, request: &Request) -> Result<Placement> {
-        let (range, rivals) = (request.range.clone(), self.loans.rivals(&request.range, request.writes));
-        if let Some(rival) = rivals.iter().find(|rival| self.replicas[rival.replica].node != request.node) {
+        let (range, mut rivals) = (request.range.clone(), SmallVec::<[&Loan; 2]>::new());
+        for rival in self.loans.rivals(&request.range, request.writes) {
             let (bytes, purpose) = (&rival.range, if rival.writes { "writing" } else { "reading" });
-            return Err(error!(
+            ensure!(
+                self.replicas[rival.replica].node == request.node,
                 Busy,
                 "bytes {bytes:?} of the tensor are on loan for {purpose} to another backend"
-            ));
+            );
+            rivals.push(rival);
         }
         if let Some(first) = rivals.first()
             && covers(&first.replica_range, &range)
@@ -125,7 +128,7 @@ impl<M: Memory> State<M> {
     pub fn touch(&mut self, node: Node, range: &Range<usize>) -> bool {
         self.call_off_evictions(node, range);
         let mut is_there = false;
-        for id in self.replicas.covering(node, range).collect::<smallvec::SmallVec<[_; 2]>>() {
+        for id in self.replicas.covering(node, range).collect::<SmallVec<[_; 2]>>() {
             is_there |= self.replicas.touch(id).holds(range) || self.schedule.is_arriving(id, range);
         }
         is_there

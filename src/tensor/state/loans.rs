@@ -7,7 +7,6 @@ use super::replicas::ReplicaId;
 use crate::intervals::Intervals;
 use rangemap::RangeSet;
 use slab::Slab;
-use smallvec::SmallVec;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -152,8 +151,8 @@ impl Loans {
     }
 
     /// A loan or two from each replica that has loans in conflict with a request.
-    pub fn rivals(&self, range: &Range<usize>, writes: bool) -> SmallVec<[&Loan; 2]> {
-        self.conflicts(range, writes).filter_map(|mut loans| loans.next()).map(|id| &self[id]).collect()
+    pub fn rivals(&self, range: &Range<usize>, writes: bool) -> impl Iterator<Item = &Loan> {
+        self.conflicts(range, writes).filter_map(|mut loans| loans.next()).map(|id| &self[id])
     }
 
     /// The bytes around `range` that are on loan for writing.
