@@ -227,13 +227,20 @@ impl<T, const KIND: u8> Registry<T, KIND> {
     /// Like `lock`, for `Entry::remove`: the slot is back on its own shard, and not in use.
     #[inline(always)]
     pub fn lock_to_remove(&self, handle: Handle) -> Result<Entry<'_, T, KIND>> {
-        let mut backoff = Backoff::default();
         loop {
-            let entry = self.lock_on(handle, handle.shard())?;
+            let entry = self.lock(handle)?;
             if entry.shard.index() == handle.shard() && !entry.is_in_use() {
                 return Ok(entry);
             }
             drop(entry);
+            self.bring_home(handle);
+        }
+    }
+
+    #[cold]
+    fn bring_home(&self, handle: Handle) {
+        let mut backoff = Backoff::default();
+        while self.lock_on(handle, handle.shard()).is_ok_and(|entry| entry.is_in_use()) {
             backoff.pause();
         }
     }

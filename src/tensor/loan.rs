@@ -31,11 +31,11 @@ impl Storage {
     /// Ends a loan and its handle. `last_change` runs under the same lock.
     #[inline]
     fn end_loan(self: &Arc<Self>, id: LoanId, last_change: impl FnOnce(&mut State)) -> Result {
-        let (rest, is_last) = self.with_state(|state| {
+        let mut rest = None;
+        let is_last = self.with_state(|state| {
             last_change(state);
-            let rest = state.end_loan(id);
-            let is_last = rest.is_none() && state.remove_handle();
-            (rest, is_last)
+            rest = state.end_loan(id);
+            rest.is_none() && state.remove_handle()
         });
         match rest {
             Some((replica, memory, range)) => self.finish_loan(replica, memory, &range),
@@ -182,12 +182,11 @@ impl Loan {
     }
 
     /// Ends the loan, as dropping it would, and reports a write-back that failed.
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self) -> Result {
-        match std::mem::replace(&mut self.lent, Lent::Ended) {
-            Lent::Bytes(id) => self.storage.end_loan(id, |_| ()),
-            _ => Ok(()),
-        }
+        let Lent::Bytes(id) = self.lent else { return Ok(()) };
+        self.lent = Lent::Ended;
+        self.storage.end_loan(id, |_| ())
     }
 }
 

@@ -147,7 +147,7 @@ impl<M: Memory> State<M> {
     }
 
     /// Opens a loan if the request repeats the latest one.
-    #[inline]
+    #[inline(always)]
     pub fn lend_again(&mut self, range: &Range<usize>, node: usize, writes: bool) -> Option<LoanId> {
         let recent = self.recent.as_ref()?;
         let is_repeat = recent.range == *range && recent.node == node && (recent.has_written || !writes);
@@ -155,7 +155,7 @@ impl<M: Memory> State<M> {
         is_repeat.then(|| self.open_loan(replica, range, writes))
     }
 
-    #[inline]
+    #[inline(always)]
     fn open_loan(&mut self, replica: ReplicaId, range: &Range<usize>, writes: bool) -> LoanId {
         self.handles += 1;
         self.loans.open(range.clone(), replica, self.replicas[replica].range.clone(), writes)
@@ -210,7 +210,7 @@ impl<M: Memory> State<M> {
 
     /// Closes a loan, but for its handle. Gives its replica and range if `plan_write_back` or an
     /// eviction from an orphaned node may be due.
-    #[inline]
+    #[inline(always)]
     pub fn end_loan(&mut self, id: LoanId) -> Option<(ReplicaId, M, Range<usize>)> {
         let loan = self.loans.close(id);
         self.uncommitted.retain(|other| *other != id);
