@@ -392,7 +392,7 @@ co_status co_alloc(struct co_backend backend, size_t size, struct co_mem *out);
 co_status co_alloc_with(struct co_backend backend, size_t size, uint32_t flags, struct co_mem *out);
 
 // Frees memory or a view, or ends a loan. Work that uses it runs on; this waits only where bytes go
-// back to the caller, as adopted memory or a loan of an import does. If they cannot be written back,
+// back to the caller, as adopted memory or a loan of an import does. If they did not arrive,
 // it says so, and the handle is freed all the same.
 co_status co_free(struct co_mem mem);
 
@@ -467,7 +467,7 @@ co_status co_fill(struct co_mem dst,
 // Makes a stream on the backend's device.
 co_status co_stream_new(struct co_backend backend, struct co_stream *out);
 
-// Waits for everything that is queued on the stream.
+// Waits for everything that is queued on the stream. It reports a background failure once.
 co_status co_stream_synchronize(struct co_stream stream);
 
 // The stream's work runs on, and all raw use on it ends.
@@ -537,7 +537,8 @@ co_status co_backend_from_raw(co_framework framework, void *context, struct co_b
 // Makes a tensor of zeros. It takes memory only where it is acquired.
 co_status co_tensor_new(co_dtype dtype, const size_t *shape, size_t rank, struct co_tensor *out);
 
-// Its slices, reshapes and loans stay valid.
+// Its slices, reshapes and loans stay valid. The last free of an import reports a write-back that
+// failed, and frees the handle all the same.
 co_status co_tensor_free(struct co_tensor tensor);
 
 // Describes a tensor.

@@ -1,9 +1,11 @@
 /* No call and no thread of the library harms the program's graph capture. */
 #include "captures.h"
 #include "children.h"
+#include "process.h"
 #include "scene.h"
 #include "stall.h"
 
+#include <fake_cuda.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -168,7 +170,11 @@ static void capture_or_synchronize(size_t index, void *argument) {
     OK(co_backend_synchronize(self->t->backend));
   while (index == 1 && !self->has_ended) {
     open_capture(self->capturing, GLOBAL_MODE);
+    /* NVIDIA's driver crashes, with no library in between, if a capture begins and ends around one
+     * cuEventRecord on its stream. Real captures last longer. */
+    if (!fake_cuda_find()) pause_for(0.005);
     close_empty_capture(self->capturing);
+    if (!fake_cuda_find()) pause_for(0.0001);
   }
 }
 

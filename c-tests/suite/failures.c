@@ -109,6 +109,22 @@ TEST_FAILURE(is_reported_once_after_its_stream_is_freed) {
   check_ends_are_intact(self);
 }
 
+TEST_ON(ON_DRIVERS, failed_download_into_adopted_memory_is_reported_by_its_last_free) {
+  scene *self = new_scene(t, false);
+  foreach (bool, is_overwritten, false, true) {
+    co_raw raw = {.framework = CO_NATIVE, .data = new_bytes(SIZE, 0), .size = SIZE};
+    co_mem adopted, view;
+    OK(co_mem_from_raw(self->to->backend, &raw, CO_BLOCKING, &adopted));
+    OK(co_mem_view(adopted, 0, 1, &view));
+    queue_failing_copy(self, adopted, PART);
+    if (is_overwritten) OK(co_sync_in(adopted, PART, fresh_bytes(), PART));
+    OK(co_free(adopted));
+    CHECK_EQ(co_free(view), is_overwritten ? CO_OK : CO_ERR_DEVICE);
+    FAILS(CO_ERR_STALE_HANDLE, co_free(view));
+    collect_failure(self);
+  }
+}
+
 TEST_FAILURE(is_reported_by_the_events_behind_it) {
   co_event before = new_event(self->stream);
   queue_failing_copy(self, self->destination, PART);

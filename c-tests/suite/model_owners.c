@@ -109,7 +109,8 @@ static void owner_works(model *m, array *self) {
   bool leaves_its_stream = !owner->is_on_host && pick(m->w, 3) == 0;
   if (leaves_its_stream) move_partner(owner, new_foreign_stream(owner->how.t));
   owner_reads_or_writes(m, self);
-  if (leaves_its_stream && owner->how.handover != FREED_STREAM) move_partner(owner, usual);
+  bool may_stay_away = owner->how.handover == FREED_STREAM && owner->how.t->info.framework == CO_CUDA;
+  if (leaves_its_stream && !may_stay_away) move_partner(owner, usual);
 }
 
 /* A consumer's last work may be on a stream that it never named: on OpenCL, only if the tensor goes too. */

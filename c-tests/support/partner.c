@@ -100,7 +100,8 @@ static partner *finish_handover(partner *self, co_tensor tensor, const DLTensor 
   if (self->how.handover == FREED_STREAM) {
     OK(co_stream_free(self->named));
     self->named = CO_BLOCKING;
-    move_partner(self, new_foreign_stream(self->how.t));
+    /* OpenCL has no way to wait for every queue, so there the owner keeps to the one that it named. */
+    if (self->how.t->info.framework == CO_CUDA) move_partner(self, new_foreign_stream(self->how.t));
   }
   return self;
 }

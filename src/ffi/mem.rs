@@ -65,7 +65,7 @@ fn allocate(backend: co_backend, size: usize, flags: u32, out: *mut co_mem) -> c
 }
 
 /// Frees memory or a view, or ends a loan. Work that uses it runs on; this waits only where bytes go
-/// back to the caller, as adopted memory or a loan of an import does. If they cannot be written back,
+/// back to the caller, as adopted memory or a loan of an import does. If they did not arrive,
 /// it says so, and the handle is freed all the same.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_free(mem: co_mem) -> co_status {

@@ -29,7 +29,7 @@ pub unsafe extern "C" fn co_stream_new(backend: co_backend, out: *mut co_stream)
     guard(|| Out::new(out, "out")?.set(co_stream::open(backend.node()?, None)?))
 }
 
-/// Waits for everything that is queued on the stream.
+/// Waits for everything that is queued on the stream. It reports a background failure once.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_stream_synchronize(stream: co_stream) -> co_status {
     guard(|| STREAMS.get(Handle(stream.id))?.stream.synchronize())

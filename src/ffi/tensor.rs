@@ -52,7 +52,8 @@ pub unsafe extern "C" fn co_tensor_new(
     })
 }
 
-/// Its slices, reshapes and loans stay valid.
+/// Its slices, reshapes and loans stay valid. The last free of an import reports a write-back that
+/// failed, and frees the handle all the same.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_tensor_free(tensor: co_tensor) -> co_status {
     guard(|| free(tensor.id, |handle| TENSORS.remove(handle)?.close()))

@@ -253,6 +253,11 @@ pub trait Fence: Any + Send + Sync {
 
     /// Both fences are timed, done, and of one context.
     fn seconds_since(&self, start: &dyn Fence) -> Result<f64>;
+
+    /// Whether it passes at the same moment as the fence before it in its queue, which is then needless.
+    fn passes_with(&self, _earlier: &dyn Fence) -> bool {
+        false
+    }
 }
 
 /// Reports a wait's failure, but repeats it first. Memory is reused after a wait, so it must not end

@@ -78,7 +78,7 @@ fn lend_all<'a>(args: &'a [Argument], node: &Arc<MemoryNode>, is_recorded: bool)
     wanted.sort_by_key(|(_, (tensor, access))| (*access == Access::Discard, Reverse(tensor.range.len())));
     let all: SmallVec<[&Tensor; 8]> = wanted.iter().map(|(_, (tensor, _))| *tensor).collect();
     // Room for one argument must not be made by evicting a later one.
-    all.iter().skip(1).for_each(|tensor| _ = tensor.touch(node));
+    all.iter().skip(1).for_each(|tensor| tensor.touch(node));
     let lend = || -> Result<Vec<_>> {
         wanted
             .iter()

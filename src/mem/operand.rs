@@ -96,12 +96,12 @@ impl Operand {
         }
     }
 
-    /// Like dropping it, but reports a failure to end the loan.
+    /// Like dropping it, but reports bytes that did not reach their owner.
     #[inline]
     pub(super) fn release(self) -> Result {
         match self.backing {
             Backing::Loan(loan) => SharedLoan::into_unique(loan).map_or(Ok(()), |mut loan| loan.end()),
-            Backing::Allocation(_) => Ok(()),
+            Backing::Allocation(allocation) => allocation.release(),
         }
     }
 }

@@ -2,14 +2,14 @@
 //! is ordered against work on another that names the same bytes.
 
 use super::tracker::Tracker;
-use super::{Allocation, Use};
+use super::{Allocation, Anchorage};
 use crate::framework::Place;
 use crate::intervals::{Intervals, intersection};
 use crate::sync::Mutex;
 use crate::sys::process::PerProcess;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// Address space 0 is the one that the host and CUDA share. Each `cl_mem` is another.
 static INDEX: PerProcess<Mutex<BTreeMap<usize, Intervals<Arc<Tracker>>>>> = PerProcess::new();
@@ -53,15 +53,34 @@ pub fn remove(allocation: &Allocation) {
     }
 }
 
-/// The trackers of the other allocations that name some of the used bytes, each with those bytes in
-/// its own offsets.
-pub fn of(used: &Use) -> Vec<(Arc<Tracker>, Range<usize>)> {
-    let (space, addresses) = locate(used.allocation, &used.range);
+/// The trackers of the other allocations that name some of these bytes, each with those bytes in its
+/// own offsets.
+pub fn of(allocation: &Allocation, range: &Range<usize>) -> Vec<(Arc<Tracker>, Range<usize>)> {
+    if !allocation.tracker.with_company(|company| company.has_aliases) {
+        return Vec::new();
+    }
+    let (space, addresses) = locate(allocation, range);
     let index = INDEX.get().lock();
     let listed = index.get(&space).into_iter().flat_map(|listed| listed.overlapping(&addresses));
     let in_own_offsets = |(_, held, tracker): (u64, Range<usize>, &Arc<Tracker>)| {
         let shared = intersection(&held, &addresses);
         (tracker.clone(), shared.start - held.start..shared.end - held.start)
     };
-    listed.filter(|(id, ..)| *id != id_of(used.allocation)).map(in_own_offsets).collect()
+    listed.filter(|(id, ..)| *id != id_of(allocation)).map(in_own_offsets).collect()
+}
+
+impl Allocation {
+    pub fn set_importer(&self, tensor: Weak<dyn Anchorage>) {
+        self.tracker.with_company(|company| company.importer = Some(tensor));
+    }
+
+    /// Whether another tensor has imported some of these bytes, and is yet to write its copy back.
+    pub fn is_written_through_other_import(&self, range: &Range<usize>) -> bool {
+        of(self, range).iter().any(|(tracker, bytes)| {
+            let importer = tracker.with_company(|company| company.importer.clone());
+            importer
+                .and_then(|tensor| tensor.upgrade())
+                .is_some_and(|tensor| tensor.is_written_elsewhere(bytes))
+        })
+    }
 }

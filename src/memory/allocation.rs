@@ -1,10 +1,12 @@
 //! Memory that work and views share.
 
+use super::outcome::Outcome;
 use super::tracker::Tracker;
-use super::{Access, Anchorage, Block, Engine, Pool, Use, aliases};
+use super::{Access, Block, Engine, Pool, Use, aliases};
 use crate::error::Result;
 use crate::framework::{Device, Owner, Place, Space};
 use crate::registry::Handle;
+use crate::stream::Point;
 use crate::sync::SpinLock;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,6 +14,15 @@ use std::sync::{Arc, Weak};
 
 /// Gives adopted memory back to the caller.
 pub type Release = Box<dyn FnOnce() + Send + Sync>;
+
+/// What memory asks of the tensor whose replica it is.
+pub trait Anchorage: Send + Sync {
+    /// Keeps `range` of the tensor in `allocation`, for a graph, until the result is dropped.
+    fn anchor(self: Arc<Self>, allocation: &Allocation, range: Range<usize>) -> Result<Owner>;
+
+    /// Whether some of these bytes of an import are on loan for writing in another replica.
+    fn is_written_elsewhere(self: Arc<Self>, range: &Range<usize>) -> bool;
+}
 
 enum Source {
     Pool(Block),
@@ -32,6 +43,8 @@ pub(super) struct Details {
     pub in_parent_buffer: Option<Place>,
     /// The tensor of which it is a replica, and where in that tensor it starts.
     pub tensor: Option<(Weak<dyn Anchorage>, usize)>,
+    /// Behind its producer's last work. Uses wait for that, and giving the memory back does not.
+    pub producers_end: Point,
     /// The handles that are views of it.
     views: usize,
 }
@@ -133,6 +146,18 @@ impl Allocation {
         matches!(self.source, Source::Adopted(..))
     }
 
+    /// Drops a handle's reference. The last one gives adopted memory back to the caller, who must hear
+    /// of bytes that background work has spoiled.
+    pub fn release(self: Arc<Self>) -> Result {
+        let Some(adopted) = self.is_adopted().then_some(self).and_then(Arc::into_inner) else {
+            return Ok(());
+        };
+        let (tracker, size) = (adopted.tracker.clone(), adopted.size);
+        drop(adopted);
+        let writes = tracker.with_company(|company| company.unconfirmed_in(&(0..size)));
+        Outcome::check_all(&writes.into_iter().map(|(_, write)| write.outcome).collect::<Vec<_>>())
+    }
+
     /// Lets `device` copy to and from this host memory directly, if it can and the memory is ours.
     pub fn pin(&self, device: &'static Device) {
         if let Source::Pool(block) = &self.source {
@@ -146,9 +171,10 @@ impl Drop for Allocation {
         let points = self.tracker.usage.lock().hazards.all();
         let details = self.details.get_mut();
         let (release, was_exported) = (details.release.take(), details.was_exported);
+        let producers_end = details.producers_end;
         details.exposed.clear();
         if self.is_adopted() {
-            points.iter().for_each(|point| point.settle());
+            points.iter().filter(|point| **point != producers_end).for_each(|point| point.settle());
         }
         if self.is_adopted() || was_exported {
             aliases::remove(self);

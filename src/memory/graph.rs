@@ -4,18 +4,12 @@
 //! then on the graph keeps the memory alive, and is an owner of it that may use any stream.
 
 use super::ordering::Dependencies;
-use super::{Access, Allocation, Ownership, Use};
+use super::{Access, Allocation, Anchorage, Ownership, Use};
 use crate::error::Result;
 use crate::framework::Owner;
 use crate::stream::Timeline;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
-
-/// A tensor, which must know which of its replicas a graph uses.
-pub trait Anchorage: Send + Sync {
-    /// Keeps `range` of the tensor in `allocation` until the result is dropped.
-    fn anchor(self: Arc<Self>, allocation: &Allocation, range: Range<usize>) -> Result<Owner>;
-}
 
 /// A graph's hold on one operand. The anchor goes last, as it may end the tensor's life.
 struct Hold {

@@ -21,9 +21,8 @@ mod submission;
 mod tracker;
 mod zeroing;
 
-pub use allocation::{Allocation, Release, View};
+pub use allocation::{Allocation, Anchorage, Release, View};
 pub use engine::{Engine, EngineState};
-pub use graph::Anchorage;
 pub use ordering::{Access, Use, conflicts, ordered, ordered_job};
 pub use owners::Ownership;
 pub use pool::{Block, Pool, PoolOwner, Request, Stats};

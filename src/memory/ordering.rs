@@ -124,9 +124,7 @@ impl<'a> Dependencies<'a> {
     /// Adds the owners, the unconfirmed writes and the aliases of the used bytes.
     #[cold]
     pub fn gather_company(&mut self, used: &Use, on: Option<&Timeline>) -> Result {
-        let own = &used.allocation.tracker;
-        let has_aliases = own.with_company(|company| company.has_aliases);
-        let aliases = if has_aliases { aliases::of(used) } else { Vec::new() };
+        let (own, aliases) = (&used.allocation.tracker, aliases::of(used.allocation, &used.range));
         for (tracker, range) in &aliases {
             let visit = Visit { range: range.clone(), reach: range.clone(), ..used.visit(on, false) };
             tracker.usage.lock().hazards.conflicts(visit, &mut self.points);

@@ -37,13 +37,14 @@ impl Allocation {
         usage.company.as_ref().is_some_and(|company| company.has_owners_or_aliases())
     }
 
-    /// Where an owner works now. Once the handle of its stream is freed, that may be any stream.
+    /// Where an owner works now. Once the handle of its stream is freed, that may be any stream of a
+    /// device that can wait for them all. Elsewhere it is what was queued until then.
     fn timeline_of_owner(&self, timeline: Handle) -> Result<Option<Arc<Timeline>>> {
         if timeline == Handle::NONE {
             return Ok(None);
         }
         match Timeline::find_open(timeline) {
-            None => Ok(self.engine().whole_device()?.and_then(|device| Timeline::find_open(device.handle()))),
+            None => Ok(Timeline::find(self.engine().whole_device()?.map_or(timeline, Timeline::handle))),
             open => Ok(open),
         }
     }
@@ -61,6 +62,15 @@ impl Use<'_> {
         }
         Ok(allocation.add_owner(self.range.clone(), on, self.access.writes()))
     }
+
+    /// Makes the owners of these bytes wait for `end`, which lies behind work that is not the library's.
+    pub(super) fn hand_back_to_owners(&self, end: Point) -> Result {
+        let mut dependencies = Dependencies::default();
+        // Nothing can make an owner on any stream wait, and that work is not ours to finish.
+        dependencies.ignores_owner = self.allocation.engine().whole_device()?.map(Timeline::handle);
+        dependencies.gather_company(self, Timeline::find_open(end.timeline).as_deref())?;
+        dependencies.hand_back(end)
+    }
 }
 
 impl Ownership {
@@ -71,24 +81,36 @@ impl Ownership {
         self
     }
 
-    /// Ends it, and orders later work behind what the owner has queued so far.
-    pub fn end_after_its_work(self, allocation: &Allocation) -> Result {
-        if let Some(timeline) =
-            allocation.timeline_of_owner(self.timeline)?.filter(|_| !self.range.is_empty())
-        {
-            let (tick, reach) = (timeline.mark_now().tick, allocation.reach(&self.range));
-            self.tracker.usage.lock().hazards.record(&timeline, tick, reach, self.writes);
+    /// Ends it, and orders later work behind what the owner has queued so far. Gives that point.
+    fn end_after_its_work(self, allocation: &Allocation) -> Result<Point> {
+        let timeline = allocation.timeline_of_owner(self.timeline)?.filter(|_| !self.range.is_empty());
+        let Some(timeline) = timeline else { return Ok(Point::NONE) };
+        let (end, reach) = (timeline.mark_now(), allocation.reach(&self.range));
+        self.tracker.usage.lock().hazards.record(&timeline, end.tick, reach, self.writes);
+        Ok(end)
+    }
+
+    /// Ends it for a producer that will leave the bytes alone.
+    pub fn end_for_producer(self, allocation: &Allocation) -> Result {
+        let own_work = self.tracker.usage.lock().hazards.all();
+        let end = self.end_after_its_work(allocation)?;
+        if own_work.iter().all(|own| own.timeline != end.timeline) {
+            allocation.details.lock().producers_end = end;
         }
         Ok(())
     }
 
-    /// The same for a consumer, which may have used the bytes on streams that it never named.
-    pub fn end_in_quarantine(mut self, allocation: &Allocation) {
+    /// Ends it for a consumer, which may have used the bytes on streams that it never named.
+    pub fn end_for_consumer(mut self, allocation: &Arc<Allocation>) -> Result {
+        let access = if self.writes { Access::ReadWrite } else { Access::Read };
+        let used = Use { allocation, range: self.range.clone(), access };
+        let named = Timeline::find_open(self.timeline).map(|timeline| timeline.now());
         if let Ok(Some(device)) = allocation.engine().whole_device() {
             self = allocation.add_owner(self.range.clone(), Some(device), self.writes);
         }
-        // This fails only for lack of host memory, and a deleter has nobody to tell.
-        let _ = self.end_after_its_work(allocation);
+        self.end_after_its_work(allocation)?;
+        // The producer of an import goes on where the consumer has stopped.
+        named.filter(|_| allocation.is_adopted()).map_or(Ok(()), |end| used.hand_back_to_owners(end))
     }
 }
 

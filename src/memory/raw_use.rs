@@ -1,7 +1,6 @@
 //! Memory that the caller works on through its own pointer.
 #![allow(unsafe_code)]
 
-use super::ordering::Dependencies;
 use super::{Access, Use, graph};
 use crate::error::Result;
 use crate::framework::{Context, Owner};
@@ -42,13 +41,7 @@ impl Use<'_> {
         }
         drop(usage);
         let used = Use { access: if has_written { Access::ReadWrite } else { Access::Read }, ..self.clone() };
-        ends.iter().try_for_each(|end| {
-            let mut dependencies = Dependencies::default();
-            // Nothing can make an owner on any stream wait, and the caller's own work is not ours to finish.
-            dependencies.ignores_owner = self.allocation.engine().whole_device()?.map(Timeline::handle);
-            dependencies.gather_company(&used, Timeline::find_open(end.timeline).as_deref())?;
-            dependencies.hand_back(*end)
-        })
+        ends.iter().try_for_each(|end| used.hand_back_to_owners(*end))
     }
 
     /// What `context`'s kernels take for these bytes, and what keeps that valid.

@@ -1,10 +1,12 @@
 //! What the ordering of work knows about one allocation.
 
+use super::Anchorage;
 use super::outcome::BackgroundWrite;
 use crate::intervals::Intervals;
 use crate::stream::Hazards;
 use crate::sync::{Mutex, SpinLock, rank};
 use rangemap::RangeMap;
+use std::sync::Weak;
 
 /// Apart from the allocation, so that its aliases can consult it without keeping that alive.
 #[derive(Default)]
@@ -31,6 +33,8 @@ pub struct Company {
     pub unconfirmed: RangeMap<usize, BackgroundWrite>,
     /// Another allocation names some of the same bytes.
     pub has_aliases: bool,
+    /// The tensor whose imported memory it is.
+    pub importer: Option<Weak<dyn Anchorage>>,
 }
 
 impl Tracker {

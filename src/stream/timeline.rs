@@ -93,9 +93,14 @@ impl Timeline {
         })
     }
 
+    /// The timeline, unless its stream has been freed and its work is done.
+    pub fn find(handle: Handle) -> Option<Arc<Self>> {
+        TIMELINES.find(handle)
+    }
+
     /// The timeline, unless its stream has been freed.
     pub fn find_open(handle: Handle) -> Option<Arc<Self>> {
-        TIMELINES.find(handle).filter(|timeline| !timeline.marks.lock().is_closed)
+        Self::find(handle).filter(|timeline| !timeline.marks.lock().is_closed)
     }
 
     #[inline]
@@ -193,9 +198,11 @@ impl Timeline {
 
     /// Like `now`, with its fence recorded at once.
     pub fn mark_now(&self) -> Point {
-        let point = self.now();
-        // If this fails, whoever needs the fence records it and hears why.
-        let _ = self.mark(&mut self.marks.lock());
+        let (point, mut marks) = (self.now(), self.marks.lock());
+        if !marks.is_closed {
+            // If this fails, whoever needs the fence records it and hears why.
+            let _ = self.mark(&mut marks);
+        }
         point
     }
 
@@ -212,8 +219,11 @@ impl Timeline {
             }
             marks.prune_at = marks.fences.len() + FENCE_BATCH.max(marks.fences.len() / 2);
         }
-        let tick = self.advance();
-        marks.fences.push_back((tick, self.queue.record()?));
+        let (tick, fence) = (self.advance(), self.queue.record()?);
+        if marks.fences.back().is_some_and(|(_, last)| fence.passes_with(&**last)) {
+            marks.fences.pop_back();
+        }
+        marks.fences.push_back((tick, fence));
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
-/// So many of the oldest replicas may be passed over because queued work still uses them.
+/// So many of the oldest replicas that queued work still uses are looked at anew by every eviction.
 const LOOK_AHEAD: usize = 8;
 
 const ALL: Range<usize> = 0..usize::MAX;
@@ -25,6 +25,8 @@ type Listing = (u64, usize, ReplicaId);
 #[derive(Default)]
 pub struct EvictionOrder {
     listed: SpinLock<BTreeMap<Listing, Weak<Storage>>, { rank::EVICTION_ORDER }>,
+    /// The latest replica behind those that was found in use. Searches go on from it, to stay linear.
+    searched_to: SpinLock<Listing>,
     /// Replicas that are unlisted, and whose memory is about to return to the pool.
     returning: AtomicUsize,
 }
@@ -85,7 +87,9 @@ impl MemoryNode {
         };
         // Those that queued work still uses, and those that another thread is moving.
         let (mut working, mut moving, mut cursor) = (Vec::new(), Vec::new(), Unbounded);
-        while working.len() < LOOK_AHEAD
+        // Where eviction goes into the device's queue, a busy victim makes nobody wait.
+        let is_queued = self.engine().device.traits.pins_in_place;
+        while (working.len() < LOOK_AHEAD || !is_queued)
             && let Some((listing @ (listed_at, _, replica), storage)) = self.order.next_after(cursor)
         {
             cursor = Excluded(listing);
@@ -98,7 +102,13 @@ impl MemoryNode {
                 };
             match is_idle {
                 Some(true) if evict(&storage, replica, false) => return Ok(true),
-                Some(false) => working.push((storage, replica)),
+                Some(false) if working.len() == LOOK_AHEAD => *self.order.searched_to.lock() = listing,
+                Some(false) => {
+                    working.push((storage, replica));
+                    if working.len() == LOOK_AHEAD {
+                        cursor = Excluded(listing.max(*self.order.searched_to.lock()));
+                    }
+                }
                 _ => moving.push((storage, replica)),
             }
         }

@@ -28,9 +28,15 @@ impl Storage {
         Ok(located.expect("the executor waits"))
     }
 
-    /// Ends a loan and its handle. `last_change` runs under the same lock.
+    /// Ends a loan and its handle. `last_change` runs under the same lock. If nobody hears of a failed
+    /// write-back, the bytes are kept for the next one.
     #[inline]
-    fn end_loan(self: &Arc<Self>, id: LoanId, last_change: impl FnOnce(&mut State)) -> Result {
+    fn end_loan(
+        self: &Arc<Self>,
+        id: LoanId,
+        is_heard: bool,
+        last_change: impl FnOnce(&mut State),
+    ) -> Result {
         let mut rest = None;
         let is_last = self.with_state(|state| {
             last_change(state);
@@ -38,7 +44,7 @@ impl Storage {
             rest.is_none() && state.remove_handle()
         });
         match rest {
-            Some((replica, memory, range)) => self.finish_loan(replica, memory, &range),
+            Some((replica, memory, range)) => self.finish_loan(replica, memory, &range, is_heard),
             None if is_last => self.close(),
             None => Ok(()),
         }
@@ -50,10 +56,14 @@ impl Storage {
         replica: ReplicaId,
         memory: ReplicaMemory,
         range: &Range<usize>,
+        is_heard: bool,
     ) -> Result {
         let ReplicaMemory { node, allocation } = memory;
         drop(allocation);
         let written_back = self.write_back(|state| state.plan_write_back(range));
+        if written_back.is_err() && is_heard {
+            self.with_state(|state| state.abandon_write_back(range));
+        }
         self.leave_if_orphaned(replica, &node);
         drop(node);
         written_back.and(self.remove_handle())
@@ -65,6 +75,15 @@ impl Tensor {
     #[inline(never)]
     fn lend(&self, node: &Arc<MemoryNode>, access: Access, defers: bool) -> Result<LoanId> {
         let (reads, writes) = (access != Access::Discard, access.writes());
+        if writes && let Some(import) = self.storage.imported_memory() {
+            ensure!(
+                !import.is_written_through_other_import(&self.range),
+                Busy,
+                "another import of bytes {:?} of this memory is on loan for writing, and would overwrite \
+                 them; import the memory once, and slice that tensor",
+                self.range
+            );
+        }
         let request = Request { range: self.range.clone(), node: node.describe(), reads, writes };
         let grant = |state: &mut State, replica| state.lend(&request, replica, defers);
         Ok(self.storage.access(&request, node, MoveMode::Blocking, grant)?.expect("the moves block"))
@@ -184,16 +203,21 @@ impl Loan {
     /// Ends the loan, as dropping it would, and reports a write-back that failed.
     #[inline(always)]
     pub fn end(&mut self) -> Result {
+        self.end_once(true)
+    }
+
+    #[inline(always)]
+    fn end_once(&mut self, is_heard: bool) -> Result {
         let Lent::Bytes(id) = self.lent else { return Ok(()) };
         self.lent = Lent::Ended;
-        self.storage.end_loan(id, |_| ())
+        self.storage.end_loan(id, is_heard, |_| ())
     }
 }
 
 impl Drop for Loan {
     #[inline]
     fn drop(&mut self) {
-        let _ = self.end();
+        let _ = self.end_once(false);
     }
 }
 
@@ -225,7 +249,7 @@ impl LaunchLoan<'_> {
     pub fn end(&mut self, has_started: bool) -> Result {
         let was_in_use = self.located.take().is_some();
         let Some(id) = self.id.take() else { return Ok(()) };
-        self.storage.end_loan(id, |state| {
+        self.storage.end_loan(id, has_started, |state| {
             if has_started {
                 state.commit_write(id);
             }
@@ -258,6 +282,10 @@ impl Anchorage for Storage {
             state.anchor(&range, is_it).map(|(replica, memory)| (replica, memory.node.clone()))
         })?;
         Ok(Box::new(Anchor { replica, range, node, storage: StorageHandle::counted(self) }))
+    }
+
+    fn is_written_elsewhere(self: Arc<Self>, range: &Range<usize>) -> bool {
+        self.with_state(|state| state.is_written_elsewhere(range))
     }
 }
 

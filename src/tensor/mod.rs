@@ -22,7 +22,7 @@ use smallvec::SmallVec;
 use state::Request;
 use std::ops::Range;
 use std::sync::Arc;
-use storage::{Storage, StorageHandle};
+use storage::{Executor, State, Storage, StorageHandle};
 
 pub const MAX_RANK: usize = 16;
 
@@ -135,15 +135,17 @@ impl Tensor {
         self.storage.make_exclusive(&self.range)
     }
 
-    /// Keeps its replicas on `node` from being the next to be evicted. True if one has its bytes, or
-    /// is getting them.
-    pub fn touch(&self, node: &MemoryNode) -> bool {
-        self.range.is_empty() || self.storage.with_state(|state| state.touch(node.describe(), &self.range))
+    /// Keeps its replicas on `node` from being the next to be evicted.
+    pub fn touch(&self, node: &MemoryNode) {
+        if !self.range.is_empty() {
+            self.storage.with_state(|state| state.touch(node.describe(), &self.range));
+        }
     }
 
     pub fn prefetch(&self, node: &Arc<MemoryNode>) -> Result {
         node.commit_finished_jobs();
-        if self.touch(node) {
+        let plan = |state: &mut State, turn| Ok(state.plan_prefetch(node.describe(), &self.range, turn));
+        if self.range.is_empty() || self.storage.run(&Executor::BLOCKING, plan)? != Some(true) {
             return Ok(());
         }
         let request =

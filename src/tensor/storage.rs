@@ -74,9 +74,14 @@ impl Storage {
         if size > 0 {
             let memory = ReplicaMemory::new(allocation.clone(), node, &storage, 0);
             storage.with_state(|state| state.import(memory, size));
+            allocation.set_importer(Arc::<Self>::downgrade(&storage));
         }
         *storage.details.lock() = Details { label: None, import: Some(allocation), producer: Some(producer) };
         storage
+    }
+
+    pub fn imported_memory(&self) -> Option<Arc<Allocation>> {
+        self.details.lock().import.clone()
     }
 
     pub fn label(&self) -> Option<Box<str>> {
@@ -94,7 +99,7 @@ impl Storage {
         let mut details = self.details.lock();
         let producer = details.producer.take().zip(details.import.clone());
         drop(details);
-        producer.map_or(Ok(()), |(producer, allocation)| producer.end_after_its_work(&allocation))
+        producer.map_or(Ok(()), |(producer, allocation)| producer.end_for_producer(&allocation))
     }
 
     #[inline]

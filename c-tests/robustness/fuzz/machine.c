@@ -61,7 +61,7 @@ static void check_freed(co_status status) {
 static void free_loan(void *id) { check_freed(co_free((co_mem){(uintptr_t)id})); }
 static void free_tensor(void *id) { check_freed(co_tensor_free((co_tensor){(uintptr_t)id})); }
 
-uint64_t keep_loan(co_mem loan) {
+uint64_t keep_mem(co_mem loan) {
   defer(free_loan, (void *)(uintptr_t)loan.id);
   return loan.id;
 }
@@ -125,7 +125,7 @@ static void compare_everything(machine *m) {
   for (size_t i = 0; i < SLOTS; i++) {
     co_mem loan;
     if (!CALL(co_tensor_acquire(AS_TENSOR(&m->tensors[i]), host, CO_READ, &loan))) continue;
-    compare_whole(m, &(shadowed){keep_loan(loan), m->tensors[i].bytes, m->tensors[i].size});
+    compare_whole(m, &(shadowed){keep_mem(loan), m->tensors[i].bytes, m->tensors[i].size});
   }
 }
 
@@ -180,7 +180,8 @@ static void run_and_audit(void *argument) {
   }
   if (fake->faults.live_objects()) fake->faults.print_live_objects();
   CHECK_EQ(fake->faults.live_objects(), 0);
-  CHECK_EQ(fake->faults.violations(), 0);
+  /* If every wait fails, memory must go back to the driver without one. */
+  if (!(m->fault_lasts && fake->faults.failed_call())) CHECK_EQ(fake->faults.violations(), 0);
 }
 
 size_t run_input(const uint8_t *input, size_t size) {

@@ -72,7 +72,7 @@ size_t take_index(machine *m, const char *array, size_t count);
 #define WRITE(...) succeeded(m, #__VA_ARGS__, __VA_ARGS__, true)
 bool succeeded(machine *m, const char *call, co_status status, bool writes);
 /* As own_mem and own_tensor, but the free may report that an injected fault stopped its write-back. */
-uint64_t keep_loan(co_mem loan);
+uint64_t keep_mem(co_mem loan);
 uint64_t keep_tensor(co_tensor tensor);
 /* If the tensor is an import, the library may hold its bytes from now on with no loan to show for it. */
 void keep_producer_away(machine *m, const shadowed *tensor);

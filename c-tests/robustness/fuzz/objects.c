@@ -35,7 +35,7 @@ OPERATION(view) {
   size_t offset = take_size(m, parent.size), size = take_size(m, parent.size - MIN(offset, parent.size));
   co_mem mem;
   if (!CALL(co_mem_view(AS_MEM(&parent), offset, size, &mem))) return;
-  *slot = (shadowed){keep_loan(mem), shadow_of(&parent, offset, size), size};
+  *slot = (shadowed){keep_mem(mem), shadow_of(&parent, offset, size), size};
   m->borrowed[m->borrowed_count++] = *slot;
 }
 
@@ -45,7 +45,7 @@ OPERATION(pass_through_raw) {
   co_mem mem;
   if (!CALL(co_mem_into_raw(AS_MEM(slot), &raw))) return;
   if (CALL(co_mem_from_raw(take_backend(m), &raw, CO_BLOCKING, &mem)))
-    slot->id = own_mem(mem).id;
+    slot->id = keep_mem(mem);
   else if (raw.release)
     raw.release(raw.owner);
 }
@@ -84,7 +84,7 @@ OPERATION(acquire) {
   co_access access = take_access(m);
   co_mem loan;
   if (!CALL(co_tensor_acquire(AS_TENSOR(tensor), take_backend(m), access, &loan))) return;
-  *slot = (shadowed){keep_loan(loan), tensor->bytes, tensor->size};
+  *slot = (shadowed){keep_mem(loan), tensor->bytes, tensor->size};
   m->borrowed[m->borrowed_count++] = *slot;
   if (access == CO_DISCARD) overwrite(m, slot);
 }

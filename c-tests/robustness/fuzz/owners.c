@@ -31,7 +31,7 @@ OPERATION(adopt) {
       .framework = CO_NATIVE, .data = own->bytes, .size = own->size, .release = count_release, .owner = own};
   co_mem mem;
   if (!CALL(co_mem_from_raw(take_backend(m), &raw, take_stream(m), &mem))) return;
-  *TAKE_SLOT(m->mems) = (shadowed){own_mem(mem).id, own->shadow, own->size};
+  *TAKE_SLOT(m->mems) = (shadowed){keep_mem(mem), own->shadow, own->size};
   m->lent_count++;
 }
 

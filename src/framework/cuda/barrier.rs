@@ -10,6 +10,7 @@ use crate::framework::{ALIGNMENT, Fence, Layout, Place, Queue, unsupported};
 use crate::sys::foreign::call_driver;
 use cuda_driver_sys::CUdeviceptr;
 use parking_lot::Mutex;
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -18,7 +19,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 const BUFFERS: usize = 2;
 
 /// The number of the first barrier that covers some work.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Ticket(u64);
 
 pub struct Barrier {
@@ -102,6 +103,10 @@ impl Fence for WholeDeviceFence {
 
     fn wait(&self) -> Result {
         self.shared.barrier.wait(self.ticket)
+    }
+
+    fn passes_with(&self, earlier: &dyn Fence) -> bool {
+        (earlier as &dyn Any).downcast_ref::<Self>().is_some_and(|earlier| earlier.ticket == self.ticket)
     }
 
     fn seconds_since(&self, _start: &dyn Fence) -> Result<f64> {

@@ -20,7 +20,8 @@ struct Export {
 impl Drop for Export {
     fn drop(&mut self) {
         if let Some((consumer, allocation)) = self.consumer.take() {
-            consumer.end_in_quarantine(&allocation);
+            // A deleter has nobody to tell.
+            let _ = consumer.end_for_consumer(&allocation);
         }
     }
 }

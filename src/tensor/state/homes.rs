@@ -5,7 +5,7 @@
 
 use super::jobs::Changes;
 use super::replicas::Fetch;
-use super::{Memory, PARKED, ReplicaId, State, Step, Turn};
+use super::{Memory, Node, PARKED, ReplicaId, State, Step, Turn};
 use crate::error::Result;
 use crate::intervals::{Intervals, intersection};
 use rangemap::{RangeMap, RangeSet};
@@ -93,6 +93,10 @@ impl<M: Memory> State<M> {
 
     /// Undoes `anchor`, but for its handle.
     pub fn remove_anchor(&mut self, replica: ReplicaId, range: &Range<usize>) {
+        self.settle();
+        // Copies that are still on loan may be older than the last replay.
+        let held: Vec<_> = self.replicas[replica].valid.overlapping(range).cloned().collect();
+        held.iter().for_each(|held| _ = self.replicas.write(replica, &intersection(held, range)));
         self.homes.anchors.subtract(range, replica as u64);
         match self.homes.anchors_by_replica.get_mut(&replica) {
             Some(count @ 2..) => *count -= 1,
@@ -113,32 +117,70 @@ impl<M: Memory> State<M> {
         }
     }
 
+    /// Comes before a prefetch, and gives whether one is needed. Live bytes are read anew each time,
+    /// and those of a graph not at all, since a replay may come at any moment.
+    pub fn plan_prefetch(&mut self, node: Node, range: &Range<usize>, turn: Turn) -> Step<M, bool> {
+        let is_anchored = self.homes.anchors.overlaps(range);
+        for (bytes, home) in self.homes.live_in(range) {
+            if !is_anchored && self.replicas[home].node != node {
+                self.settle();
+                if !self.schedule.may_proceed(range, turn) {
+                    return Step::Wait(range.clone());
+                }
+                self.outdate_copies(home, &bytes);
+            }
+        }
+        Step::Done(!self.touch(node, range) && !is_anchored)
+    }
+
+    /// The live parts of `range` that their home lacks. What is still on loan for writing is left out,
+    /// as it comes home when that loan ends.
+    fn unreturned(&self, range: &Range<usize>) -> Vec<(Range<usize>, ReplicaId)> {
+        let mut unreturned = Vec::new();
+        for (bytes, home) in self.homes.live_in(range) {
+            for stale in self.replicas[home].valid.gaps(&bytes) {
+                unreturned.extend(self.loans.being_written(&stale).gaps(&stale).map(|bytes| (bytes, home)));
+            }
+        }
+        unreturned
+    }
+
     /// After a loan of `range`: brings its live bytes home, and outdates the copies that are not on loan.
     pub fn plan_write_back(&mut self, range: &Range<usize>) -> Result<Step<M, ()>> {
         self.settle();
-        let live = self.homes.live_in(range);
-        if !live.is_empty() && !self.schedule.may_proceed(range, Turn::FIRST) {
+        let (unreturned, mut fetches) = (self.unreturned(range), Vec::new());
+        if unreturned.is_empty() {
+            self.homes.live_in(range).iter().for_each(|(bytes, home)| self.outdate_copies(*home, bytes));
+            return Ok(Step::Done(()));
+        }
+        if !self.schedule.may_proceed(range, Turn::FIRST) {
             return Ok(Step::Wait(range.clone()));
         }
-        let mut fetches = Vec::new();
-        for (bytes, home) in live.iter() {
-            for stale in self.replicas[*home].valid.gaps(bytes) {
-                // What is still on loan for writing comes home when that loan ends.
-                for finished in self.loans.being_written(&stale).gaps(&stale) {
-                    self.replicas.plan_fill(*home, &finished, &mut fetches)?;
-                }
-            }
-        }
-        if !fetches.is_empty() {
-            return Ok(self.start(range.clone(), Changes { fetches, ..Changes::default() }));
-        }
-        live.iter().for_each(|(bytes, home)| self.outdate_copies(*home, bytes));
-        Ok(Step::Done(()))
+        unreturned
+            .iter()
+            .try_for_each(|(bytes, home)| self.replicas.plan_fill(*home, bytes, &mut fetches))?;
+        Ok(self.start(range.clone(), Changes { fetches, ..Changes::default() }))
+    }
+
+    /// After a write-back whose failure is reported. A later one would overwrite what the owner writes next.
+    pub fn abandon_write_back(&mut self, range: &Range<usize>) {
+        self.settle();
+        self.unreturned(range).iter().for_each(|(bytes, home)| _ = self.replicas.write(*home, bytes));
+    }
+
+    /// Whether a write-back is yet to overwrite some of these bytes of the producer's memory.
+    pub fn is_written_elsewhere(&mut self, range: &Range<usize>) -> bool {
+        self.settle();
+        let mut live = self.homes.live.overlapping(range).map(|live| intersection(live, range));
+        live.any(|live| self.loans.rivals(&live, false).any(|loan| Some(loan.replica) != self.homes.import))
     }
 
     fn outdate_copies(&mut self, home: ReplicaId, range: &Range<usize>) {
         for (run, holders) in self.replicas.runs(range).into_iter().filter(|run| run.1.contains(&home)) {
-            for copy in holders.into_iter().filter(|holder| *holder != home) {
+            for copy in holders {
+                if copy == home || self.schedule.is_preparing(copy, &run) {
+                    continue;
+                }
                 let lent: RangeSet<_> = self.loans.in_replica(copy, &run).collect();
                 lent.gaps(&run).for_each(|unlent| self.replicas.invalidate(copy, &unlent));
             }

@@ -8,6 +8,7 @@ use super::replicas::{Fetch, ReplicaId};
 use super::{Event, Memory, Node, State, Step};
 use crate::intervals::{Intervals, covers};
 use rangemap::RangeSet;
+use std::num::NonZeroU64;
 use std::ops::Range;
 
 /// A request's place in line.
@@ -97,6 +98,11 @@ impl<B> Schedule<B> {
         jobs.any(|(_, claimed, job)| job.changes.destination == Some(replica) && covers(&claimed, range))
     }
 
+    /// Whether a job counts on what the replica already has of `range`.
+    pub fn is_preparing(&self, replica: ReplicaId, range: &Range<usize>) -> bool {
+        self.jobs.overlapping(range).any(|(.., job)| job.changes.destination == Some(replica))
+    }
+
     /// Forgets the jobs, so that committing them does nothing.
     pub fn clear(&mut self) {
         self.jobs = Intervals::default();
@@ -114,8 +120,8 @@ impl<M: Memory> State<M> {
             size: range.len(),
         });
         let (moves, moves_loans) = (moves.collect(), !changes.joining.is_empty());
-        changes.joining.iter().for_each(|loan| self.loans[*loan].is_moving = true);
         let number = self.schedule.next_number();
+        changes.joining.iter().for_each(|loan| self.loans[*loan].moved_by = NonZeroU64::new(number));
         self.schedule.jobs.insert(range.clone(), number, InFlight { changes, background: None });
         Step::Run(Job { id: JobId { number, range }, moves, moves_loans })
     }
@@ -131,12 +137,14 @@ impl<M: Memory> State<M> {
         let destination = changes.destination.filter(|_| has_succeeded);
         let mut changed: RangeSet<_> = fetches.iter().map(|fetch| fetch.range.clone()).collect();
         for loan in changes.joining {
-            let to = destination.map(|replica| (replica, self.replicas[replica].range.clone()));
-            if let Some(moved) = self.loans.finish_move(loan, to) {
-                changed.insert(moved.range.clone());
-                if moved.writes && !self.uncommitted.contains(&loan) {
-                    self.replicas.write(moved.replica, &moved.range);
-                }
+            let is_open = self.loans.end_move(loan, id.number);
+            let Some(replica) = destination.filter(|_| is_open) else { continue };
+            let left = self.loans.move_to(loan, replica, self.replicas[replica].range.clone());
+            self.unpark(left);
+            let moved = &self.loans[loan];
+            changed.insert(moved.range.clone());
+            if moved.writes && !self.uncommitted.contains(&loan) {
+                self.replicas.write(replica, &moved.range);
             }
         }
         if let Some(replica) = destination {

@@ -189,7 +189,7 @@ impl<M: Memory> State<M> {
         let is_uncommitted = self.uncommitted.contains(&id);
         let loan = &mut self.loans[id];
         // A job may be fetching the bytes that an uncommitted loan is about to overwrite.
-        if loan.is_moving || (is_uncommitted && self.schedule.is_claimed(&loan.range)) {
+        if loan.moved_by.is_some() || (is_uncommitted && self.schedule.is_claimed(&loan.range)) {
             return Step::Wait(loan.range.clone());
         }
         loan.uses += 1;

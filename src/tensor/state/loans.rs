@@ -8,6 +8,7 @@ use crate::intervals::Intervals;
 use rangemap::RangeSet;
 use slab::Slab;
 use std::collections::BTreeSet;
+use std::num::NonZeroU64;
 use std::ops::Range;
 
 pub type LoanId = usize;
@@ -20,8 +21,8 @@ pub struct Loan {
     pub writes: bool,
     /// The caller has its address, so it cannot move to another replica.
     pub is_fixed: bool,
-    /// A job is taking it to another replica, and no use may begin.
-    pub is_moving: bool,
+    /// The number of the job that is taking it to another replica. No use may begin meanwhile.
+    pub moved_by: Option<NonZeroU64>,
     /// Calls that work on its memory right now. It cannot move meanwhile.
     pub uses: usize,
 }
@@ -70,7 +71,7 @@ impl Loans {
         writes: bool,
     ) -> LoanId {
         self.index_latest();
-        let loan = Loan { range, replica, replica_range, writes, is_fixed: false, is_moving: false, uses: 0 };
+        let loan = Loan { range, replica, replica_range, writes, is_fixed: false, moved_by: None, uses: 0 };
         *self.unindexed.insert(self.all.insert(loan))
     }
 
@@ -111,14 +112,18 @@ impl Loans {
         }
     }
 
-    /// Ends the move of a loan, if it is still open. Its id may have gone to a new loan meanwhile.
-    pub fn finish_move(&mut self, id: LoanId, to: Option<(ReplicaId, Range<usize>)>) -> Option<&Loan> {
-        self.all.get_mut(id).filter(|loan| loan.is_moving)?.is_moving = false;
-        let (replica, replica_range) = to?;
+    /// Ends the move of a loan by `job`. False if the loan has ended, and its id may be another's.
+    pub fn end_move(&mut self, id: LoanId, job: u64) -> bool {
+        self.all.get_mut(id).and_then(|loan| loan.moved_by.take_if(|mover| mover.get() == job)).is_some()
+    }
+
+    /// Gives the replica that the loan has left.
+    pub fn move_to(&mut self, id: LoanId, replica: ReplicaId, replica_range: Range<usize>) -> ReplicaId {
         self.remove_from_index(id);
-        (self.all[id].replica, self.all[id].replica_range) = (replica, replica_range);
+        self.all[id].replica_range = replica_range;
+        let left = std::mem::replace(&mut self.all[id].replica, replica);
         self.add_to_index(id);
-        Some(&self.all[id])
+        left
     }
 
     /// The indices of the loans that conflict with a read, or with a write.

@@ -5,7 +5,7 @@
 //! These hold between any two calls, and `tests.rs` checks them:
 //! 1. Each byte that was ever written is valid in some replica.
 //! 2. A loan's bytes are valid in its replica, and those of a write loan nowhere else. A launch's
-//!    write loan is exempt until it is committed.
+//!    write loan is exempt until it is committed, and so is a loan that an outside owner has outdated.
 //! 3. Loans that conflict are in one replica.
 //! 4. A replica stays for as long as a loan, a job or an outside owner needs it.
 

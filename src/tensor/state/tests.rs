@@ -221,6 +221,8 @@ impl World {
         state.replicas.check(SIZE);
         for (id, _) in &self.listed {
             let replica = &state.replicas[*id];
+            let is_held = state.homes.is_home(*id) || state.loans.iter().any(|(_, loan)| loan.replica == *id);
+            assert!(is_held || replica.listed_at != PARKED, "replica {id} can never be evicted");
             for byte in replica.valid.iter().flat_map(Range::clone) {
                 assert_eq!(
                     replica.memory.1.borrow()[byte - replica.range.start],
@@ -260,6 +262,11 @@ impl World {
                 self.evict(node, range, if other_flag { Target::SameNode } else { Target::None }, flag)
             }
             (16, Some(loan)) if flag && other_flag => self.anchor(loan),
+            (17, _) if flag => {
+                for (replica, _) in self.state.replicas_on(node, &range) {
+                    self.state.judge_victim(replica, node, self.state.replicas[replica].listed_at);
+                }
+            }
             _ => self.let_owner_work(start),
         }
         self.write_back();
@@ -307,4 +314,23 @@ fn requests_wait_only_for_overlapping_bytes_and_in_order() {
     assert!(waits(&mut world, 10..16, second_turn) && !waits(&mut world, 4..12, first_turn));
     world.state.leave_line(&mut first);
     assert!(!waits(&mut world, 10..16, second_turn) && waits(&mut world, 15..20, Turn::LAST));
+}
+
+#[test]
+fn a_job_does_not_move_the_loan_that_took_the_id_of_its_own() {
+    let mut world = World::new(false);
+    let write = |range| Request { range, node: NODES[1], reads: true, writes: true };
+    for start in [0, 12] {
+        world.acquire(write(start..start + 2), false, false);
+        assert!(world.use_loan(0, false));
+        world.acquire(write(start..start + 6), true, false);
+        if start == 0 {
+            world.end_loan(0);
+        }
+    }
+    for _ in 0..2 {
+        world.finish_job(0, true);
+        world.check_invariants();
+    }
+    assert!(world.use_loan(0, false));
 }
