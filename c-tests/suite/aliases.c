@@ -156,3 +156,97 @@ TEST(export_and_its_import_on_another_stream_are_ordered) {
   check_ordered((alias){t, new_loan(tensor, t->backend, CO_READ_WRITE), SHIFT},
                 (alias){t, new_loan(again, t->backend, CO_READ_WRITE), 0});
 }
+
+/* The second import is the upper half of the first. Loans on `elsewhere` are copies. */
+typedef struct two_imports {
+  sharing how;
+  const target *elsewhere;
+  co_kernel axpy;
+  void (*body)(const struct two_imports *, partner *first, co_tensor second);
+} two_imports;
+
+static void run_two_imports(void *argument) {
+  const two_imports *self = argument;
+  note("%s", sharing_name(self->how));
+  partner *first = new_partner(self->how, new_bytes(SIZE, 1), SIZE);
+  self->body(self, first, import_again(first, SIZE / 2, SIZE / 2));
+}
+
+static void try_two_imports(const target *t, const target *u,
+                            void (*body)(const two_imports *, partner *, co_tensor)) {
+  co_kernel axpy = new_kernels(u).axpy;
+  foreach (origin, from, ANY_IMPORT)
+    foreach (handover, by, OWN_STREAM, NO_STREAM) {
+      sharing how = {t, from, by};
+      if (is_possible(how)) run_scoped(run_two_imports, &(two_imports){how, u, axpy, body});
+    }
+}
+
+#define TEST_TWO_IMPORTS(name)                                                                               \
+  static void try_##name(const two_imports *self, partner *first, co_tensor second);                         \
+  TEST_PAIR(name) { try_two_imports(t, u, try_##name); }                                                     \
+  static void try_##name(const two_imports *self, partner *first, co_tensor second)
+
+static co_mem new_filled_loan(co_tensor tensor, const target *t, uint8_t byte) {
+  co_mem loan = new_loan(tensor, t->backend, CO_READ_WRITE);
+  OK(co_fill(loan, 0, info_of(loan).size, &byte, 1, CO_BLOCKING));
+  return loan;
+}
+
+static void check_halves(const partner *other, uint8_t lower, uint8_t upper) {
+  CHECK_BYTES(seen_by(other), memset(new_bytes(SIZE, upper), lower, SIZE / 2), SIZE);
+}
+
+TEST_TWO_IMPORTS(second_import_is_not_lent_for_writing_until_the_first_is_written_back) {
+  co_mem loan = new_filled_loan(first->tensor, self->elsewhere, 'a'), refused;
+  foreach (const target *, where, self->elsewhere, self->how.t)
+    foreach (co_access, access, CO_READ_WRITE, CO_DISCARD) {
+      FAILS(CO_ERR_BUSY, co_tensor_acquire(second, where->backend, access, &refused));
+      SAYS("another import");
+    }
+  OK(co_free(loan));
+  check_halves(first, 'a', 'a');
+  OK(co_free(new_filled_loan(second, self->elsewhere, 'b')));
+  check_halves(first, 'a', 'b');
+}
+
+TEST_TWO_IMPORTS(launch_elsewhere_may_write_only_one_of_two_imports) {
+  foreach (co_access, access, CO_READ_WRITE, CO_READ) {
+    FAILS(access == CO_READ ? CO_OK : CO_ERR_BUSY,
+          LAUNCH(self->axpy, ITEMS(SIZE / 2), CO_BLOCKING, TENSOR(first->tensor, CO_READ_WRITE),
+                 TENSOR(second, access), VALUE(uint32_t, 2)));
+    check_halves(first, access == CO_READ ? 3 : 1, 1);
+  }
+}
+
+TEST_TWO_IMPORTS(disjoint_parts_of_two_imports_are_written_at_once) {
+  co_tensor halves[] = {new_slice(first->tensor, 0, SIZE / 2), second};
+  for (uint8_t leader = 0; leader < 2; leader++) {
+    co_mem earlier = new_filled_loan(halves[leader], self->elsewhere, 'a');
+    co_mem later = new_filled_loan(halves[1 - leader], self->elsewhere, 'b');
+    OK(co_free(earlier));
+    OK(co_free(later));
+    check_halves(first, 'a' + leader, 'b' - leader);
+  }
+}
+
+TEST_TWO_IMPORTS(one_import_is_read_while_another_is_written) {
+  co_mem earlier_read = new_loan(second, self->elsewhere->backend, CO_READ);
+  co_mem write = new_filled_loan(first->tensor, self->elsewhere, 'a');
+  CHECK_MEM_FILLED(earlier_read, 0, 1, SIZE / 2);
+  OK(co_free(earlier_read));
+  CHECK_TENSOR(second, self->elsewhere->backend, new_bytes(SIZE, 1));
+  OK(co_free(write));
+  CHECK_TENSOR(second, self->elsewhere->backend, new_bytes(SIZE, 'a'));
+}
+
+TEST_PAIR(import_of_an_export_is_written_elsewhere) {
+  foreach (co_tensor, tensor, new_tensor(SIZE),
+           new_partner((sharing){t, IMPORTED, NO_STREAM}, noise(SIZE, 1), SIZE)->tensor) {
+    DLManagedTensorVersioned **slot = new_export(tensor, t, CO_READ_WRITE, CO_BLOCKING);
+    co_tensor again = new_import(*slot, t, CO_BLOCKING);
+    *slot = NULL;
+    OK(co_free(new_filled_loan(again, u, 'a')));
+    CHECK_TENSOR(tensor, t->backend, new_bytes(SIZE, 'a'));
+  }
+}

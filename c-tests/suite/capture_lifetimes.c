@@ -117,6 +117,44 @@ TEST_ON(ON_CUDA, tensor_may_leave_the_device_once_its_graph_is_gone) {
   CHECK_TENSOR(tensor, new_host()->backend, plus(noise(SIZE, 1), 1));
 }
 
+/* The graph holds the last reference to `ones`, whose release therefore shows that the graph has gone. */
+static void destroy_and_await_release(const recorder *r, graph *recorded) {
+  co_backend backend = r->t->backend;
+  uint64_t held = stats_of(backend).live_count;
+  OK(co_tensor_free(r->ones));
+  destroy_graph(recorded);
+  for (; stats_of(backend).live_count == held; pause_for(0.001)) OK(co_backend_trim(backend));
+  OK(co_backend_trim(backend));
+}
+
+static void replay_after_a_copy(const target *t, bool is_on_loan, bool destroys_graph) {
+  recorder r = new_recorder(t, 0);
+  co_backend device = r.t->backend, host = new_host()->backend;
+  co_tensor tensor = new_tensor_holding(device, noise(SIZE, 1), SIZE);
+  graph *recorded = capture_increment(&r, TENSOR(tensor, CO_READ_WRITE));
+  co_mem loan = is_on_loan ? new_loan(tensor, host, CO_READ) : (co_mem){0};
+  if (!is_on_loan) OK(co_tensor_prefetch(tensor, host));
+  OK(co_backend_synchronize(host));
+  replay(recorded, r.raw);
+  foreign_finish(t, r.raw);
+  if (destroys_graph) destroy_and_await_release(&r, recorded);
+  OK(co_free(loan));
+
+  const uint8_t *expected = plus(noise(SIZE, 1), 1);
+  CHECK_TENSOR(tensor, host, expected);
+  CHECK_TENSOR(tensor, device, expected);
+  if (!destroys_graph) return;
+  while (co_tensor_evict(tensor, device) != CO_OK) pause_for(0.001);
+  CHECK_TENSOR(tensor, device, expected);
+}
+
+TEST_ON(ON_CUDA, replay_outdates_a_prefetched_copy) { replay_after_a_copy(t, false, false); }
+TEST_ON(ON_CUDA, replay_outdates_a_copy_on_loan) { replay_after_a_copy(t, true, false); }
+TEST_ON(ON_CUDA, replay_of_a_destroyed_graph_outdates_a_prefetched_copy) {
+  replay_after_a_copy(t, false, true);
+}
+TEST_ON(ON_CUDA, replay_of_a_destroyed_graph_outdates_a_copy_on_loan) { replay_after_a_copy(t, true, true); }
+
 TEST_ON(ON_CUDA, captured_import_or_export_is_the_owners_own_memory) {
   recorder r = new_recorder(t, 0);
   foreach (origin, from, EXPORTED, IMPORTED, IMPORTED_PINNED) {

@@ -133,6 +133,81 @@ TEST_ON(ON_DRIVERS, end_of_sharing_does_not_wait_for_the_owners_work) {
     foreach (handover, by, ANY_HANDOVER) run_scoped(end_behind_a_stall, &(sharing){t, from, by});
 }
 
+static void end_exclusive_behind_a_stall(void *argument) {
+  const sharing *how = argument;
+  note("%s", sharing_name(*how));
+  partner *other = new_partner(*how, noise(SIZE, 1), SIZE);
+  stall *held = begin_foreign_stall(how->t, other->stream);
+  OK(co_tensor_advise(other->tensor, CO_ADVICE_EXCLUSIVE));
+  end_sharing(other);
+  CHECK_EQ(other->source->deletions, 1);
+  END_STALL(held);
+}
+
+TEST_ON(ON_DRIVERS, end_of_an_unused_exclusive_import_does_not_wait_for_the_producer) {
+  foreach (handover, by, ANY_HANDOVER) run_scoped(end_exclusive_behind_a_stall, &(sharing){t, IMPORTED, by});
+}
+
+TEST_ON(ON_DRIVERS, end_of_an_exclusive_import_waits_for_the_librarys_work_on_the_producers_stream) {
+  foreach (bool, is_advised_first, false, true) {
+    note("advised first: %d", is_advised_first);
+    partner *other = new_partner((sharing){t, IMPORTED, OWN_STREAM}, noise(SIZE, 1), SIZE);
+    void *unordered = new_foreign_stream(t);
+    if (is_advised_first) OK(co_tensor_advise(other->tensor, CO_ADVICE_EXCLUSIVE));
+    co_mem loan = new_loan(other->tensor, t->backend, CO_READ_WRITE);
+    delay_partner(other);
+    OK(co_fill(loan, 0, SIZE, "l", 1, other->named));
+    OK(co_free(loan));
+    if (!is_advised_first) OK(co_tensor_advise(other->tensor, CO_ADVICE_EXCLUSIVE));
+    end_sharing(other);
+    other->stream = unordered;
+    CHECK_FILLED(seen_by(other), 'l', SIZE);
+  }
+}
+
+static void end_read_beside_a_stuck_prefetch(const target *t, bool is_export) {
+  co_backend host = new_host()->backend;
+  partner *other = new_partner((sharing){t, IMPORTED, OWN_STREAM}, noise(SIZE, 1), SIZE);
+  DLManagedTensorVersioned **exported =
+      is_export ? new_export(other->tensor, t, CO_READ, other->named) : NULL;
+  co_mem loan = is_export ? (co_mem){0} : new_loan(other->tensor, t->backend, CO_READ);
+  stall *held = begin_foreign_stall(t, other->stream);
+  partner_fill(other, 0, 'p', SIZE);
+  OK(co_tensor_prefetch(other->tensor, host));
+  if (is_export)
+    delete_if_held(exported);
+  else
+    OK(co_free(loan));
+  END_STALL(held);
+  CHECK_TENSOR(other->tensor, host, new_bytes(SIZE, 'p'));
+}
+
+TEST_ON(ON_DRIVERS, end_of_a_read_loan_of_an_import_does_not_wait_for_a_prefetch) {
+  end_read_beside_a_stuck_prefetch(t, false);
+}
+TEST_ON(ON_DRIVERS, end_of_a_read_export_of_an_import_does_not_wait_for_a_prefetch) {
+  end_read_beside_a_stuck_prefetch(t, true);
+}
+
+static void write_through_an_export(void *argument) {
+  const sharing *how = argument;
+  note("%s", sharing_name(*how));
+  partner *other = new_partner(*how, noise(SIZE, 1), SIZE);
+  partner *consumer = new_consumer((sharing){how->t, EXPORTED, OWN_STREAM}, other->tensor, CO_READ_WRITE);
+  delay_partner(consumer);
+  partner_fill(consumer, 0, 'c', SIZE);
+  end_sharing(consumer);
+  CHECK_FILLED(seen_by(other), 'c', SIZE);
+}
+
+TEST_ON(ON_DRIVERS, producer_follows_the_consumer_of_a_dropped_export_of_its_import) {
+  foreach (origin, from, ANY_IMPORT)
+    foreach (handover, by, OWN_STREAM, LIBRARY_STREAM, NO_STREAM) {
+      sharing how = {t, from, by};
+      if (is_possible(how)) run_scoped(write_through_an_export, &how);
+    }
+}
+
 static void drop_many(const target *t, size_t count, size_t size) {
   void *side = new_foreign_stream(t);
   snapshot *taken[count];
@@ -183,6 +258,23 @@ TEST_ON(ON_CUDA, dropped_exports_hold_a_bounded_number_of_blocks) {
   size_t distinct = 1;
   for (size_t i = 1; i < EXPORTS; i++) distinct += addresses[i] != addresses[i - 1];
   CHECK_LE(distinct, 2 * BOUND);
+}
+
+/* A leak shows in every attempt, and a cache or a driver's pool only until it is full. */
+TEST(dropped_read_only_exports_leave_nothing_on_the_heap) {
+  enum { ATTEMPTS = 5, EXPORTS = 10000 };
+  if (options.light) SKIP("sanitizers keep a heap of their own");
+  co_tensor tensor = new_tensor_holding(t->backend, noise(SIZE, 1), SIZE);
+  for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+    size_t before = heap_bytes();
+    for (size_t i = 0; i < EXPORTS; i++) {
+      DLManagedTensorVersioned *exported;
+      OK(co_tensor_to_dlpack(tensor, t->backend, CO_READ, CO_BLOCKING, &exported));
+      exported->deleter(exported);
+    }
+    if (heap_bytes() < before + EXPORTS * sizeof(void *)) return;
+  }
+  FAIL("the heap keeps growing, and holds %zu bytes", heap_bytes());
 }
 
 typedef struct deletion_race {

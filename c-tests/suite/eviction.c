@@ -173,6 +173,20 @@ TEST(copy_that_was_passed_over_is_evicted_after_its_loan) {
   CHECK_TENSOR(lent, t->backend, noise(BLOCK, 0));
 }
 
+TEST(copy_that_was_passed_over_is_evicted_after_its_loan_has_moved) {
+  const target *tight = limited(t, 16 * BLOCK);
+  co_tensor tensor = new_tensor(11 * BLOCK), head = new_slice(tensor, 0, 10 * BLOCK);
+  write_tensor(head, tight->backend, noise(10 * BLOCK, 1));
+  co_mem loan = new_loan(new_slice(tensor, 9 * BLOCK, 10 * BLOCK), tight->backend, CO_READ_WRITE);
+  /* Making room for the second of these passes over the copy that is on loan. */
+  for (int i = 0; i < 2; i++) touch(new_tensor(4 * BLOCK), tight, CO_READ_WRITE);
+  /* This reaches past the first copy, so the open loan joins it in a new one. */
+  touch(new_slice(tensor, 9 * BLOCK, 11 * BLOCK), tight, CO_READ_WRITE);
+  OK(co_free(loan));
+  new_mem(tight->backend, 16 * BLOCK);
+  CHECK_TENSOR(head, t->backend, noise(10 * BLOCK, 1));
+}
+
 TEST(outdated_copy_goes_before_an_older_one) {
   const target *small = new_small(t);
   co_tensor newest;

@@ -1,8 +1,5 @@
 /* A background copy that fails spoils its own bytes, is reported once, and stops nothing else. */
-#include "suite.h"
-
-#include <fake_cuda.h>
-#include <fake_opencl.h>
+#include "faults.h"
 
 /* Each memory has three parts, and the copy that fails goes to the middle one. */
 enum { PART = 1 << 20, SIZE = 3 * PART, LAUNCHED = 256 };
@@ -21,30 +18,16 @@ static const uint8_t *source_bytes(void) { return noise(SIZE, SOURCE_SEED); }
 static const uint8_t *old_bytes(void) { return noise(SIZE, OLD_SEED); }
 static const uint8_t *fresh_bytes(void) { return noise(SIZE, NEW_SEED); }
 
-static void clear_faults(void *faults) { ((const fake_faults *)faults)->clear(); }
-
-static void choose_driver_call(scene *self, bool upload) {
-  if (self->device->info.framework == CO_CUDA && fake_cuda_find()) {
-    self->faults = &fake_cuda_find()->faults;
-    self->driver_call = upload ? "cuMemcpyHtoD" : "cuMemcpyDtoH";
-  } else if (self->device->info.framework == CO_OPENCL && fake_opencl_find()) {
-    self->faults = &fake_opencl_find()->faults;
-    self->driver_call = upload ? "clEnqueueWriteBuffer" : "clEnqueueReadBuffer";
-  } else {
-    SKIP("only a fake driver can be made to fail");
-  }
-}
-
 static scene *new_scene(const target *t, bool upload) {
   scene *self = new_bytes(sizeof *self, 0);
   self->device = t;
-  choose_driver_call(self, upload);
+  self->driver_call = copy_call(t, upload);
   self->from = upload ? new_host() : t;
   self->to = upload ? t : new_host();
   self->source = new_mem_holding(self->from->backend, source_bytes(), SIZE);
   self->destination = new_mem_holding(self->to->backend, old_bytes(), SIZE);
   self->stream = new_stream(t->backend);
-  defer(clear_faults, (void *)self->faults);
+  self->faults = new_faults(t);
   return self;
 }
 

@@ -2,8 +2,6 @@
 #include "partner.h"
 #include "suite.h"
 
-#include <fake_cuda.h>
-
 enum { SIZE = 16 * 1024, ROUNDS = 3 };
 
 /* The producer's memory is on `how.t`, and the library works `elsewhere`. */
@@ -143,6 +141,19 @@ TEST_IMPORTS(prefetch_of_an_import_starts_the_next_loan_only) {
   CHECK_TENSOR(other->tensor, backend, new_bytes(SIZE, 'n'));
 }
 
+static void prefetch_twice(const trial *self, const partner *other, bool awaits_the_first) {
+  co_backend backend = self->elsewhere->backend;
+  refill(other, '1');
+  OK(co_tensor_prefetch(other->tensor, backend));
+  if (awaits_the_first) OK(co_backend_synchronize(backend));
+  refill(other, '2');
+  OK(co_tensor_prefetch(other->tensor, backend));
+  CHECK_TENSOR(other->tensor, backend, new_bytes(SIZE, '2'));
+}
+
+TEST_IMPORTS(prefetch_of_an_import_replaces_a_finished_one) { prefetch_twice(self, other, true); }
+TEST_IMPORTS(prefetch_of_an_import_replaces_one_in_flight) { prefetch_twice(self, other, false); }
+
 static co_mem queue_read(const trial *self, const partner *other, co_stream stream) {
   co_mem copy = new_mem_holding(self->elsewhere->backend, noise(SIZE, 2), SIZE);
   co_mem loan = new_loan(other->tensor, self->elsewhere->backend, CO_READ);
@@ -185,6 +196,16 @@ TEST_IMPORTS(exclusive_advice_does_not_revive_an_outdated_copy) {
   refill(other, 'p');
   OK(co_tensor_advise(other->tensor, CO_ADVICE_EXCLUSIVE));
   CHECK_TENSOR(other->tensor, self->elsewhere->backend, new_bytes(SIZE, 'p'));
+}
+
+TEST_IMPORTS(exclusive_import_is_written_after_the_producers_last_work) {
+  refill(other, 'p');
+  OK(co_tensor_advise(other->tensor, CO_ADVICE_EXCLUSIVE));
+  co_tensor head = new_slice(other->tensor, 0, 100);
+  write_tensor(head, self->how.t->backend, noise(100, 2));
+  OK(co_tensor_free(head));
+  end_sharing(other);
+  CHECK_BYTES(seen_by(other), memcpy(new_bytes(SIZE, 'p'), noise(100, 2), 100), SIZE);
 }
 
 TEST_IMPORTS(exclusive_advice_on_a_slice_leaves_the_rest_live) {
@@ -233,19 +254,4 @@ TEST(exclusive_advice_does_nothing_to_an_export) {
     write_tensor(new_slice(other->tensor, 0, 100), t->backend, noise(100, round));
     CHECK_BYTES(seen_by(other), memcpy(new_bytes(SIZE, round), noise(100, round), 100), SIZE);
   }
-}
-
-TEST_ON(ON_CUDA, failed_write_back_is_reported_by_the_free_of_the_loan) {
-  if (!fake_cuda_find()) SKIP("only the fake CUDA driver fails on request");
-  const fake_faults *faults = &fake_cuda_find()->faults;
-  partner *other = new_partner((sharing){t, IMPORTED_HOST, NO_STREAM}, noise(SIZE, 1), SIZE);
-  co_mem loan = new_loan(other->tensor, t->backend, CO_READ_WRITE);
-  OK(co_fill(loan, 0, SIZE, "l", 1, CO_BLOCKING));
-  faults->fail("cuMemcpy", 1, true);
-  co_status status = co_free(loan);
-  faults->clear();
-  FAILS(CO_ERR_DEVICE, status);
-  FAILS(CO_ERR_STALE_HANDLE, co_free(loan));
-  end_sharing(other);
-  CHECK_EQ(other->source->deletions, 1);
 }

@@ -251,3 +251,38 @@ TEST_ON(ON_CUDA, pinned_import_follows_work_queued_before_the_handover) {
   co_tensor tensor = new_import(&source->managed, t, adopt_stream(t, stream));
   CHECK_TENSOR(tensor, new_host()->backend, new_bytes(SIZE, 'p'));
 }
+
+static void fill_host_bytes(const size_t begin[3], const size_t end[3], void *const *args) {
+  (void)begin, (void)end;
+  memset(*(void **)args[0], 'p', SIZE);
+}
+
+/* The library is not told which bytes this writes. */
+static void queue_hidden_fill(const target *t, co_stream stream, void *bytes) {
+  if (t->info.framework == CO_NATIVE) {
+    co_kernel kernel;
+    OK(co_kernel_from_function(t->backend, fill_host_bytes, &kernel));
+    delay_stream(t, stream);
+    OK(LAUNCH(own_kernel(kernel), ITEMS(1), stream, VALUE(void *, bytes)));
+    return;
+  }
+  void *raw = raw_stream(stream), *buffer = new_foreign_buffer(t, SIZE);
+  foreign_write(t, raw, buffer, 0, new_bytes(SIZE, 'p'), SIZE);
+  delay_stream(t, stream);
+  foreign_queue_read(t, raw, buffer, 0, bytes, SIZE);
+}
+
+TEST(host_import_follows_work_queued_on_a_stream_that_is_then_freed) {
+  bool is_cuda = t->info.framework == CO_CUDA;
+  foreach (const target *, reader, t, new_host()) {
+    note("read on %s", reader->name);
+    /* CUDA finishes a copy to ordinary memory within the call. */
+    void *bytes = is_cuda ? memset(new_foreign_pinned(t, SIZE), 0, SIZE) : new_bytes(SIZE, 0);
+    co_stream stream =
+        t->info.framework == CO_NATIVE ? new_stream(t->backend) : adopt_stream(t, new_foreign_stream(t));
+    queue_hidden_fill(t, stream, bytes);
+    co_tensor tensor = new_import(&new_producer(bytes, SIZE)->managed, t, stream);
+    OK(co_stream_free(stream));
+    CHECK_TENSOR(tensor, reader->backend, new_bytes(SIZE, 'p'));
+  }
+}

@@ -308,6 +308,29 @@ TEST_IDLE_VICTIMS(a_queued_read, QUEUED_READ)
 TEST_IDLE_VICTIMS(another_threads_move, ANOTHER_THREADS_MOVE)
 TEST_IDLE_VICTIMS(a_prefetch, PREFETCH)
 
+/* CUDA queues an eviction behind the victim's work, so there the search ends sooner. */
+TEST_ON(ON_NATIVE | ON_OPENCL, eviction_finds_an_idle_tensor_behind_many_busy_ones) {
+  enum { BUSY = 30 };
+  const target *full = limited(t, (BUSY + 1) * BLOCK);
+  co_tensor busy[BUSY], idle = new_tensor_holding(new_host()->backend, noise(BLOCK, 1), BLOCK);
+  for (size_t i = 0; i < BUSY; i++) busy[i] = new_tensor_holding(full->backend, noise(BLOCK, 2), BLOCK);
+  CHECK_TENSOR(idle, full->backend, noise(BLOCK, 1));
+  co_stream stream = new_stream(full->backend);
+
+  stall *held = begin_stall(full, stream);
+  for (uint8_t i = 0; i < BUSY; i++) {
+    co_mem loan = new_loan(busy[i], full->backend, CO_DISCARD);
+    OK(co_fill(loan, 0, BLOCK, &i, 1, stream));
+    OK(co_free(loan));
+  }
+  OK(co_free(new_loan(idle, full->backend, CO_READ)));
+  new_mem(full->backend, BLOCK);
+  END_STALL(held);
+
+  CHECK_EQ(settled_stats(full).evicted_bytes, 0);
+  for (size_t i = 0; i < BUSY; i++) CHECK_MEM_FILLED(new_loan(busy[i], full->backend, CO_READ), 0, i, BLOCK);
+}
+
 /* Freeing a program waits for the whole device on the library's thread, and makes no room under the limit. */
 TEST_ON(ON_DRIVERS, eviction_passes_a_release_that_is_stuck) {
   const target *full = limited(t, RESIDENTS * BLOCK);

@@ -185,11 +185,15 @@ void foreign_finish(const target *t, void *stream) {
     CHECK_EQ(CL(clFinish)(stream), CL_SUCCESS);
 }
 
-void foreign_read(const target *t, void *stream, void *buffer, size_t offset, void *dst, size_t size) {
+void foreign_queue_read(const target *t, void *stream, void *buffer, size_t offset, void *dst, size_t size) {
   if (is_cuda(t))
     CUDA_OK(t, CU(cuMemcpyDtoHAsync_v2)(dst, (char *)buffer + offset, size, stream));
   else
     CHECK_EQ(CL(clEnqueueReadBuffer)(stream, buffer, CL_FALSE, offset, size, dst, 0, NULL, NULL), CL_SUCCESS);
+}
+
+void foreign_read(const target *t, void *stream, void *buffer, size_t offset, void *dst, size_t size) {
+  foreign_queue_read(t, stream, buffer, offset, dst, size);
   foreign_finish(t, stream);
 }
 

@@ -71,6 +71,7 @@ const target *adopt_context(const target *t, void *context);
 void foreign_queue_fill(const target *t, void *stream, void *buffer, uint8_t byte, size_t size);
 void foreign_queue_fill_at(const target *t, void *stream, void *buffer, size_t offset, uint8_t byte,
                            size_t size);
+void foreign_queue_read(const target *t, void *stream, void *buffer, size_t offset, void *dst, size_t size);
 /* Copies to the start of `dst`. */
 void foreign_queue_copy(const target *t, void *stream, void *dst, void *src, size_t src_offset, size_t size);
 /* Later work on `waiting` follows what is queued on `awaited` now. */

@@ -3,6 +3,7 @@
 #include "check.h"
 
 #include <dirent.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -44,3 +45,8 @@ static size_t memory_column(size_t column) {
 
 size_t mapped_bytes(void) { return memory_column(0); }
 size_t resident_bytes(void) { return memory_column(1); }
+
+size_t heap_bytes(void) {
+  struct mallinfo2 heap = mallinfo2();
+  return heap.uordblks + heap.hblkhd;
+}

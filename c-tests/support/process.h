@@ -12,4 +12,6 @@ size_t thread_count(void);
 size_t descriptor_count(void);
 size_t resident_bytes(void);
 size_t mapped_bytes(void);
+/* What malloc has handed out and not got back. */
+size_t heap_bytes(void);
 #endif
