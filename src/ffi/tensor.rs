@@ -126,7 +126,7 @@ pub unsafe extern "C" fn co_tensor_acquire(
 }
 
 /// Starts to bring the bytes to `backend`, and returns. Bytes on a write loan elsewhere are
-/// `CO_ERR_BUSY`.
+/// `CO_ERR_BUSY`. Those of a live import or a graph only get their room, as each loan fetches them anew.
 #[unsafe(no_mangle)]
 pub extern "C" fn co_tensor_prefetch(tensor: co_tensor, backend: co_backend) -> co_status {
     guard(|| tensor.get()?.prefetch(&backend.node()?))

@@ -18,8 +18,6 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
-    /// A read that may outlast its call, because outside owners have agreed to leave the bytes alone.
-    ReadAhead,
     ReadWrite,
     /// Some of the bytes are overwritten, and none is read. Equal numbers stand for the same bytes.
     Patch(u32),
@@ -30,7 +28,7 @@ pub enum Access {
 impl Access {
     #[inline]
     pub fn writes(self) -> bool {
-        !matches!(self, Self::Read | Self::ReadAhead)
+        self != Self::Read
     }
 }
 

@@ -31,12 +31,6 @@ impl Allocation {
         Ownership { tracker: self.tracker.clone(), range, timeline, writes, _stream: None }
     }
 
-    /// Also true if another allocation names its bytes, since that may have them.
-    pub fn may_have_owners(&self) -> bool {
-        let usage = self.tracker.usage.lock();
-        usage.company.as_ref().is_some_and(|company| company.has_owners_or_aliases())
-    }
-
     /// Where an owner works now. Once the handle of its stream is freed, that may be any stream of a
     /// device that can wait for them all. Elsewhere it is what was queued until then.
     fn timeline_of_owner(&self, timeline: Handle) -> Result<Option<Arc<Timeline>>> {
@@ -156,9 +150,7 @@ impl Dependencies<'_> {
         };
         let timeline = timeline.filter(|owner| !is_same_queue(owner));
         timeline.as_ref().inspect(|owner| self.points.add(owner.now()));
-        if used.access != Access::ReadAhead {
-            self.partners.push(Partner { handle, timeline, is_on_host });
-        }
+        self.partners.push(Partner { handle, timeline, is_on_host });
         Ok(())
     }
 

@@ -79,7 +79,7 @@ impl<T> Loaded<T> {
         ensure!(
             started_in == now || self.is_absent.load(SeqCst),
             Forked,
-            "{name} was started before this process was forked"
+            "{name} was started before this process was forked; use exec, or Python's \"spawn\""
         );
         let value = self.value.get_or_init(|| foreign::call_compiler(load)).as_ref();
         self.is_absent.store(value.is_err(), SeqCst);

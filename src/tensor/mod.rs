@@ -22,7 +22,7 @@ use smallvec::SmallVec;
 use state::Request;
 use std::ops::Range;
 use std::sync::Arc;
-use storage::{Executor, State, Storage, StorageHandle};
+use storage::{Storage, StorageHandle};
 
 pub const MAX_RANK: usize = 16;
 
@@ -142,14 +142,15 @@ impl Tensor {
         }
     }
 
+    /// Live bytes only get their room, since their owner may change them before the loan.
     pub fn prefetch(&self, node: &Arc<MemoryNode>) -> Result {
         node.commit_finished_jobs();
-        let plan = |state: &mut State, turn| Ok(state.plan_prefetch(node.describe(), &self.range, turn));
-        if self.range.is_empty() || self.storage.run(&Executor::BLOCKING, plan)? != Some(true) {
+        let range = self.range.clone();
+        if range.is_empty() || self.storage.with_state(|state| state.touch(node.describe(), &range)) {
             return Ok(());
         }
-        let request =
-            Request { range: self.range.clone(), node: node.describe(), reads: true, writes: false };
+        let reads = !self.storage.with_state(|state| state.is_live(&range));
+        let request = Request { range, node: node.describe(), reads, writes: false };
         self.storage.access(&request, node, MoveMode::Background(node), |_, _| ()).map(drop)
     }
 

@@ -149,7 +149,7 @@ pub fn execute(
             (Some((from, offset)), MoveMode::Queued(node) | MoveMode::Background(node)) => {
                 pin_spill_memory(&to, &from);
                 pin_spill_memory(&from, &to);
-                let uses = [destination, from.bytes(offset, size, Access::ReadAhead)];
+                let uses = [destination, from.bytes(offset, size, Access::Read)];
                 let on_thread = matches!(mode, MoveMode::Background(_)).then_some(&mut background);
                 start_copy(uses, node, std::ptr::eq(&*to.node, node), on_thread)?;
             }
@@ -186,11 +186,9 @@ fn start_copy(
         node.engine(),
         node,
     )?;
-    // The next loan waits for a job, and not for a queue. Its end tells an owner that the read is over.
-    let is_owned = uses[1].allocation.may_have_owners();
     let [destination, source] = uses.map(Side::of);
     let copy = Transfer::new(destination, source);
-    if !is_owned && copy.is_prompt_on(stream.timeline()) {
+    if copy.is_prompt_on(stream.timeline()) {
         return copy.start(Some(stream));
     }
     let Some(background) = on_thread.map(Option::get_or_insert_default) else { return copy.start(None) };

@@ -5,7 +5,7 @@
 
 use super::jobs::Changes;
 use super::replicas::Fetch;
-use super::{Memory, Node, PARKED, ReplicaId, State, Step, Turn};
+use super::{Memory, PARKED, ReplicaId, State, Step, Turn};
 use crate::error::Result;
 use crate::intervals::{Intervals, intersection};
 use rangemap::{RangeMap, RangeSet};
@@ -61,6 +61,8 @@ impl<M: Memory> State<M> {
 
     /// Takes the producer's promise to leave `range` alone. True if it has given up all bytes.
     pub fn make_exclusive(&mut self, range: &Range<usize>) -> bool {
+        self.settle();
+        self.outdate_copies(range);
         self.homes.live.remove(range.clone());
         self.homes.live.is_empty()
     }
@@ -106,31 +108,18 @@ impl<M: Memory> State<M> {
     }
 
     /// Adds what a new loan in `replica` must get from the home of its live bytes. Their owner may have
-    /// changed them since an earlier loan fetched them, so only what a prefetch has brought is trusted.
+    /// changed them at any time, so no copy is trusted.
     pub(super) fn plan_refresh(&self, replica: ReplicaId, range: &Range<usize>, fetches: &mut Vec<Fetch>) {
         for (bytes, home) in self.homes.live_in(range).into_iter().filter(|(_, home)| *home != replica) {
-            let mut stale: RangeSet<_> = self.replicas[replica].valid.gaps(&bytes).collect();
-            stale.extend(self.loans.in_replica(replica, &bytes).map(|lent| intersection(&lent, &bytes)));
+            let mut stale = RangeSet::from([bytes.clone()]);
             let newer = self.replicas[home].valid.gaps(&bytes).chain(self.loans.being_written(&bytes));
             newer.for_each(|newer| stale.remove(newer));
             fetches.extend(stale.into_iter().map(|range| Fetch { to: replica, from: Some(home), range }));
         }
     }
 
-    /// Comes before a prefetch, and gives whether one is needed. Live bytes are read anew each time,
-    /// and those of a graph not at all, since a replay may come at any moment.
-    pub fn plan_prefetch(&mut self, node: Node, range: &Range<usize>, turn: Turn) -> Step<M, bool> {
-        let is_anchored = self.homes.anchors.overlaps(range);
-        for (bytes, home) in self.homes.live_in(range) {
-            if !is_anchored && self.replicas[home].node != node {
-                self.settle();
-                if !self.schedule.may_proceed(range, turn) {
-                    return Step::Wait(range.clone());
-                }
-                self.outdate_copies(home, &bytes);
-            }
-        }
-        Step::Done(!self.touch(node, range) && !is_anchored)
+    pub fn is_live(&self, range: &Range<usize>) -> bool {
+        self.homes.live.overlaps(range) || self.homes.anchors.overlaps(range)
     }
 
     /// The live parts of `range` that their home lacks. What is still on loan for writing is left out,
@@ -150,7 +139,7 @@ impl<M: Memory> State<M> {
         self.settle();
         let (unreturned, mut fetches) = (self.unreturned(range), Vec::new());
         if unreturned.is_empty() {
-            self.homes.live_in(range).iter().for_each(|(bytes, home)| self.outdate_copies(*home, bytes));
+            self.outdate_copies(range);
             return Ok(Step::Done(()));
         }
         if !self.schedule.may_proceed(range, Turn::FIRST) {
@@ -175,14 +164,16 @@ impl<M: Memory> State<M> {
         live.any(|live| self.loans.rivals(&live, false).any(|loan| Some(loan.replica) != self.homes.import))
     }
 
-    fn outdate_copies(&mut self, home: ReplicaId, range: &Range<usize>) {
-        for (run, holders) in self.replicas.runs(range).into_iter().filter(|run| run.1.contains(&home)) {
-            for copy in holders {
-                if copy == home || self.schedule.is_preparing(copy, &run) {
-                    continue;
+    /// Outdates the copies of live bytes that their home has, unless a loan or a job needs them.
+    fn outdate_copies(&mut self, range: &Range<usize>) {
+        for (bytes, home) in self.homes.live_in(range) {
+            for (run, holders) in self.replicas.runs(&bytes).into_iter().filter(|run| run.1.contains(&home)) {
+                for copy in holders {
+                    if copy != home && !self.schedule.is_preparing(copy, &run) {
+                        let lent: RangeSet<_> = self.loans.in_replica(copy, &run).collect();
+                        lent.gaps(&run).for_each(|unlent| self.replicas.invalidate(copy, &unlent));
+                    }
                 }
-                let lent: RangeSet<_> = self.loans.in_replica(copy, &run).collect();
-                lent.gaps(&run).for_each(|unlent| self.replicas.invalidate(copy, &unlent));
             }
         }
     }

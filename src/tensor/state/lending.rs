@@ -44,7 +44,7 @@ impl<M: Memory> State<M> {
             ensure!(
                 self.replicas[rival.replica].node == request.node,
                 Busy,
-                "bytes {bytes:?} of the tensor are on loan for {purpose} to another backend"
+                "bytes {bytes:?} of the tensor are on loan for {purpose} to another backend, or exported there"
             );
             rivals.push(rival);
         }

@@ -189,7 +189,7 @@ impl World {
         }
     }
 
-    /// The owner reads and writes a byte that is not on loan, and that no prefetch has taken.
+    /// The owner reads and writes a byte that is not on loan.
     fn let_owner_work(&mut self, byte: usize) {
         let Some((memory, start, _)) = self.owner.as_ref().filter(|owner| owner.2.contains(&byte)) else {
             return;
@@ -199,10 +199,8 @@ impl World {
         if !is_lent && self.unreturned.is_empty() && !self.state.schedule.is_claimed(&bytes) {
             let cell = &mut memory.1.borrow_mut()[byte - start];
             assert_eq!(*cell, self.expected[byte], "the owner's byte {byte}");
-            if self.state.replicas.runs(&bytes)[0].1.len() == 1 {
-                self.last_value += 1;
-                (*cell, self.expected[byte]) = (self.last_value, self.last_value);
-            }
+            self.last_value += 1;
+            (*cell, self.expected[byte]) = (self.last_value, self.last_value);
         }
     }
 
@@ -223,7 +221,8 @@ impl World {
             let replica = &state.replicas[*id];
             let is_held = state.homes.is_home(*id) || state.loans.iter().any(|(_, loan)| loan.replica == *id);
             assert!(is_held || replica.listed_at != PARKED, "replica {id} can never be evicted");
-            for byte in replica.valid.iter().flat_map(Range::clone) {
+            let is_trusted = |byte: &usize| !state.is_live(&(*byte..byte + 1)) || state.homes.is_home(*id);
+            for byte in replica.valid.iter().flat_map(Range::clone).filter(is_trusted) {
                 assert_eq!(
                     replica.memory.1.borrow()[byte - replica.range.start],
                     self.expected[byte],
