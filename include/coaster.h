@@ -562,7 +562,7 @@ co_status co_tensor_acquire(struct co_tensor tensor,
                             struct co_mem *out);
 
 // Starts to bring the bytes to `backend`, and returns. Bytes on a write loan elsewhere are
-// `CO_ERR_BUSY`.
+// `CO_ERR_BUSY`. Those of a live import or a graph only get their room, as each loan fetches them anew.
 co_status co_tensor_prefetch(struct co_tensor tensor, struct co_backend backend);
 
 // Starts to take the bytes off `backend`, and returns. Those that have no other copy go to the host.

@@ -210,6 +210,17 @@ TEST_TWO_IMPORTS(second_import_is_not_lent_for_writing_until_the_first_is_writte
   check_halves(first, 'a', 'b');
 }
 
+TEST_TWO_IMPORTS(second_import_is_not_written_elsewhere_while_the_first_is_written_in_place) {
+  const target *home = self->how.t;
+  bool is_in_place = !first->is_on_host || home->info.framework == CO_NATIVE;
+  if (!is_in_place) return;
+  co_mem loan = new_filled_loan(first->tensor, home, 'a'), refused;
+  FAILS(CO_ERR_BUSY, co_tensor_acquire(second, self->elsewhere->backend, CO_READ_WRITE, &refused));
+  OK(co_free(new_filled_loan(second, home, 'b')));
+  OK(co_free(loan));
+  check_halves(first, 'a', 'b');
+}
+
 TEST_TWO_IMPORTS(launch_elsewhere_may_write_only_one_of_two_imports) {
   foreach (co_access, access, CO_READ_WRITE, CO_READ) {
     FAILS(access == CO_READ ? CO_OK : CO_ERR_BUSY,

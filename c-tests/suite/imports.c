@@ -126,33 +126,19 @@ TEST_IMPORTS(export_of_an_import_brings_the_consumers_writes_home) {
   CHECK_FILLED(seen_by(other), 'c', SIZE);
 }
 
-TEST_IMPORTS(prefetch_of_an_import_starts_the_next_loan_only) {
+TEST_IMPORTS(prefetch_of_an_import_hides_no_later_write) {
   co_backend backend = self->elsewhere->backend;
   for (uint8_t round = 1; round <= ROUNDS; round++) {
-    refill(other, round);
     uint64_t before = stats_of(backend).bytes_in;
     OK(co_tensor_prefetch(other->tensor, backend));
-    uint64_t prefetched = settled_stats(self->elsewhere).bytes_in;
-    CHECK_EQ(prefetched - before, SIZE);
-    CHECK_TENSOR(other->tensor, backend, new_bytes(SIZE, round));
-    CHECK_EQ(settled_stats(self->elsewhere).bytes_in, prefetched);
+    CHECK_EQ(settled_stats(self->elsewhere).bytes_in, before);
+    refill(other, round);
+    OK(co_free(new_loan(other->tensor, backend, CO_READ_WRITE)));
+    CHECK_FILLED(seen_by(other), round, SIZE);
   }
   refill(other, 'n');
   CHECK_TENSOR(other->tensor, backend, new_bytes(SIZE, 'n'));
 }
-
-static void prefetch_twice(const trial *self, const partner *other, bool awaits_the_first) {
-  co_backend backend = self->elsewhere->backend;
-  refill(other, '1');
-  OK(co_tensor_prefetch(other->tensor, backend));
-  if (awaits_the_first) OK(co_backend_synchronize(backend));
-  refill(other, '2');
-  OK(co_tensor_prefetch(other->tensor, backend));
-  CHECK_TENSOR(other->tensor, backend, new_bytes(SIZE, '2'));
-}
-
-TEST_IMPORTS(prefetch_of_an_import_replaces_a_finished_one) { prefetch_twice(self, other, true); }
-TEST_IMPORTS(prefetch_of_an_import_replaces_one_in_flight) { prefetch_twice(self, other, false); }
 
 static co_mem queue_read(const trial *self, const partner *other, co_stream stream) {
   co_mem copy = new_mem_holding(self->elsewhere->backend, noise(SIZE, 2), SIZE);
@@ -162,8 +148,8 @@ static co_mem queue_read(const trial *self, const partner *other, co_stream stre
   return copy;
 }
 
-/* The first read holds back the prefetch, which overwrites the same replica. */
-TEST_IMPORTS(prefetch_of_an_import_has_read_its_bytes_when_the_loan_ends) {
+/* The first read holds back the second fetch, which overwrites the same replica. */
+TEST_IMPORTS(queued_reads_of_an_import_keep_the_bytes_of_their_loans) {
   co_backend backend = self->elsewhere->backend;
   co_mem first = queue_read(self, other, new_delayed_stream(self->elsewhere));
   partner_fill(other, 0, 'a', SIZE);

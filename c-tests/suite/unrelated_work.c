@@ -30,8 +30,8 @@ TEST_ON(ON_DRIVERS, freeing_a_program_does_not_wait_for_unrelated_work) {
 
 TEST_ON(ON_DRIVERS, allocation_beside_idle_buffers_does_not_wait_for_unrelated_work) {
   if (options.light) SKIP("the pool sheds only large buffers");
-  /* Releases that earlier tests have put off would fill the fake device. */
-  OK(co_backend_trim(t->backend));
+  /* Releases that earlier tests have put off would fill the fake device, or fall due during the stall. */
+  for (size_t i = 0; i < chosen_target_count(); i++) OK(co_backend_trim(chosen_targets()[i].backend));
   foreach (size_t, size, 200 * MIB, 300 * MIB)
     OK(co_free(new_mem_with(t->backend, size, CO_MEM_UNINITIALIZED)));
   stall *held = begin_foreign_stall(t, new_foreign_stream(t));

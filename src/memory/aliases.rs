@@ -74,13 +74,12 @@ impl Allocation {
         self.tracker.with_company(|company| company.importer = Some(tensor));
     }
 
-    /// Whether another tensor has imported some of these bytes, and is yet to write its copy back.
-    pub fn is_written_through_other_import(&self, range: &Range<usize>) -> bool {
+    /// Whether another tensor has imported some of these bytes, and rules out a write loan of them.
+    pub fn has_rival_import(&self, range: &Range<usize>, is_in_place: bool) -> bool {
         of(self, range).iter().any(|(tracker, bytes)| {
             let importer = tracker.with_company(|company| company.importer.clone());
-            importer
-                .and_then(|tensor| tensor.upgrade())
-                .is_some_and(|tensor| tensor.is_written_elsewhere(bytes))
+            let tensor = importer.and_then(|tensor| tensor.upgrade());
+            tensor.is_some_and(|tensor| tensor.rivals_other_import(bytes, is_in_place))
         })
     }
 }

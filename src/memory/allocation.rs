@@ -20,8 +20,8 @@ pub trait Anchorage: Send + Sync {
     /// Keeps `range` of the tensor in `allocation`, for a graph, until the result is dropped.
     fn anchor(self: Arc<Self>, allocation: &Allocation, range: Range<usize>) -> Result<Owner>;
 
-    /// Whether some of these bytes of an import are on loan for writing in another replica.
-    fn is_written_elsewhere(self: Arc<Self>, range: &Range<usize>) -> bool;
+    /// Whether its loans of these imported bytes rule out a write loan of another import of them.
+    fn rivals_other_import(self: Arc<Self>, range: &Range<usize>, is_other_in_place: bool) -> bool;
 }
 
 enum Source {

@@ -77,10 +77,10 @@ impl Tensor {
         let (reads, writes) = (access != Access::Discard, access.writes());
         if writes && let Some(import) = self.storage.imported_memory() {
             ensure!(
-                !import.is_written_through_other_import(&self.range),
+                !import.has_rival_import(&self.range, std::ptr::eq(import.pool(), &*node.pool)),
                 Busy,
-                "another import of bytes {:?} of this memory is on loan for writing, and would overwrite \
-                 them; import the memory once, and slice that tensor",
+                "another import of bytes {:?} of this memory is on loan for writing, and one write-back \
+                 would undo the other; import the memory once, and slice that tensor",
                 self.range
             );
         }
@@ -284,8 +284,8 @@ impl Anchorage for Storage {
         Ok(Box::new(Anchor { replica, range, node, storage: StorageHandle::counted(self) }))
     }
 
-    fn is_written_elsewhere(self: Arc<Self>, range: &Range<usize>) -> bool {
-        self.with_state(|state| state.is_written_elsewhere(range))
+    fn rivals_other_import(self: Arc<Self>, range: &Range<usize>, is_other_in_place: bool) -> bool {
+        self.with_state(|state| state.rivals_other_import(range, is_other_in_place))
     }
 }
 

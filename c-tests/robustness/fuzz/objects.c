@@ -93,7 +93,6 @@ OPERATION(move_tensor) {
   const shadowed *tensor = TAKE_SLOT(m->tensors);
   if (take_byte(m) & 1) {
     CALL(co_tensor_prefetch(AS_TENSOR(tensor), take_backend(m)));
-    keep_producer_away(m, tensor);
   } else {
     CALL(co_tensor_evict(AS_TENSOR(tensor), take_backend(m)));
   }

@@ -2,8 +2,7 @@
 
 use super::*;
 use crate::framework::native::Native;
-use crate::framework::{Buffer, Device, Language, Owner, Pace, Program, Queue};
-use crate::memory::Engine;
+use crate::framework::{Buffer, Device, Framework, Language, Owner, Pace, Program, Queue};
 use crate::stream::{Points, Stream};
 use proptest::prelude::*;
 use std::sync::mpsc;
@@ -17,6 +16,8 @@ struct LateDriver {
     buffers: Mutex<Vec<std::sync::Weak<usize>>>,
     most_held: AtomicUsize,
     put_off: Mutex<Vec<Owner>>,
+    /// In place of the CPU.
+    device: Option<&'static Device>,
 }
 
 impl LateDriver {
@@ -27,7 +28,7 @@ impl LateDriver {
 
 impl Context for LateDriver {
     fn device(&self) -> &'static Device {
-        native::device()
+        self.device.unwrap_or(native::device())
     }
 
     fn raw(&self) -> usize {
@@ -76,9 +77,14 @@ fn allocate(heap: &Heap, size: usize) -> Location {
     heap.allocate(size, WaitMode::Wait).unwrap().location
 }
 
-/// A stream whose work is over when the sender is dropped.
+/// A stream that passes for a GPU's, and whose work is over when the sender is dropped.
 fn stalled_stream() -> (Stream, mpsc::Sender<()>) {
-    let stream = Engine::native().new_stream(&Arc::default(), None).unwrap();
+    let (name, platform_name) = Default::default();
+    let gpu =
+        Box::leak(Box::new(Device { framework: Framework::Cuda, name, platform_name, ..*native::device() }));
+    let context = Arc::new(LateDriver { device: Some(gpu), ..LateDriver::default() });
+    let queue = Native.new_queue(Pace::Background).unwrap();
+    let stream = Stream::new(context, queue, Arc::default(), Arc::default()).unwrap();
     let (sender, receiver) = mpsc::channel();
     let stall = move || {
         let _ = receiver.recv();

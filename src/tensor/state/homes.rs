@@ -4,6 +4,7 @@
 //! whenever they are not on loan. So the end of each loan brings them home and outdates the copies.
 
 use super::jobs::Changes;
+use super::loans::Loan;
 use super::replicas::Fetch;
 use super::{Memory, PARKED, ReplicaId, State, Step, Turn};
 use crate::error::Result;
@@ -157,11 +158,14 @@ impl<M: Memory> State<M> {
         self.unreturned(range).iter().for_each(|(bytes, home)| _ = self.replicas.write(*home, bytes));
     }
 
-    /// Whether a write-back is yet to overwrite some of these bytes of the producer's memory.
-    pub fn is_written_elsewhere(&mut self, range: &Range<usize>) -> bool {
+    /// Whether a write loan here and one of another import of these bytes would undo each other by a
+    /// write-back. A loan in place whose address was given out may be that import's producer.
+    pub fn rivals_other_import(&mut self, range: &Range<usize>, is_other_in_place: bool) -> bool {
         self.settle();
+        let is_rival =
+            |loan: &Loan| Some(loan.replica) != self.homes.import || !(is_other_in_place || loan.is_fixed);
         let mut live = self.homes.live.overlapping(range).map(|live| intersection(live, range));
-        live.any(|live| self.loans.rivals(&live, false).any(|loan| Some(loan.replica) != self.homes.import))
+        live.any(|live| self.loans.writing(&live).any(is_rival))
     }
 
     /// Outdates the copies of live bytes that their home has, unless a loan or a job needs them.

@@ -160,9 +160,13 @@ impl Loans {
         self.conflicts(range, writes).filter_map(|mut loans| loans.next()).map(|id| &self[id])
     }
 
+    pub fn writing(&self, range: &Range<usize>) -> impl Iterator<Item = &Loan> {
+        self.conflicts(range, false).flatten().map(|id| &self[id])
+    }
+
     /// The bytes around `range` that are on loan for writing.
     pub fn being_written(&self, range: &Range<usize>) -> RangeSet<usize> {
-        self.conflicts(range, false).flatten().map(|id| self[id].range.clone()).collect()
+        self.writing(range).map(|loan| loan.range.clone()).collect()
     }
 
     /// The loans that must share a replica with a request: those that conflict with it, those that
