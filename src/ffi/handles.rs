@@ -91,12 +91,12 @@ impl co_backend {
 }
 
 impl co_mem {
-    #[inline]
+    #[inline(always)]
     pub(super) fn operand(self) -> Result<Operand> {
         mem::operand(Handle(self.id))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn hold(self) -> Result<Held> {
         self.operand()?.hold(false)
     }

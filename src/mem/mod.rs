@@ -61,7 +61,7 @@ pub fn register(operand: Operand) -> Result<Handle> {
     MEMS.insert(Slot::Shared(operand))
 }
 
-#[inline]
+#[inline(always)]
 pub fn operand(handle: Handle) -> Result<Operand> {
     Ok(MEMS.lock(handle)?.value().operand(handle).clone())
 }

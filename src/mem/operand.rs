@@ -57,7 +57,7 @@ impl Operand {
     }
 
     /// Holds the bytes for one call. With `fixes`, they keep their address for good.
-    #[inline]
+    #[inline(always)]
     pub fn hold(self, fixes: bool) -> Result<Held> {
         let Self { backing, offset, size, is_read_only, .. } = self;
         Ok(match backing {

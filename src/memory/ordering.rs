@@ -95,7 +95,7 @@ pub(super) struct Dependencies<'a> {
 }
 
 impl<'a> Dependencies<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn gather(&mut self, uses: &[Use<'a>], on: Option<&Timeline>, ends_raw_use: bool) -> Result {
         // A batch often has one allocation for many pieces in a row.
         for run in uses.chunk_by(|a, b| Arc::ptr_eq(a.allocation, b.allocation)) {
