@@ -1,6 +1,8 @@
 /* Which calls wait for work that is stuck behind a stalled stream, and which pass it. */
 #include "stuck.h"
 
+#include <fake_cuda.h>
+
 /* The call must succeed while `gate`, an event behind the stall, is not yet done. */
 #define PASSES(gate, ...) (note("%s", #__VA_ARGS__), OK(__VA_ARGS__), CHECK(is_held_back(gate)))
 
@@ -132,6 +134,8 @@ static void ask_for_reports(scene *self, co_mem loan) {
 }
 
 static void check_other_half_passes(const target *from, const target *to, move *stuck) {
+  if (options.light && from->info.framework == CO_CUDA && !fake_cuda_find())
+    SKIP("compute-sanitizer lets no kernel pass a stalled stream");
   enum { LENT = STUCK_ROWS, USED, PREFETCHED, EVICTED };
   scene *self = new_scene(from, to);
   co_mem loan = new_loan(self->rows[LENT], from->backend, CO_READ_WRITE);

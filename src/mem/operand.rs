@@ -100,7 +100,11 @@ impl Operand {
     #[inline]
     pub(super) fn release(self) -> Result {
         match self.backing {
-            Backing::Loan(loan) => SharedLoan::into_unique(loan).map_or(Ok(()), |mut loan| loan.end()),
+            Backing::Loan(loan) => {
+                // Nearly always the only reference, which takes no atomic write to find out.
+                let last = SharedLoan::try_unique(loan).map_or_else(SharedLoan::into_unique, Some);
+                last.map_or(Ok(()), |mut loan| loan.end())
+            }
             Backing::Allocation(allocation) => allocation.release(),
         }
     }
