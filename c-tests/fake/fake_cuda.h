@@ -6,6 +6,11 @@
  * garbage. Like the real driver it refuses all calls once its own atexit handler has run, and in the
  * child of a fork. With CUDA_DISABLE_PTX_JIT=1 no module loads.
  *
+ * A full device. Each has 1 GiB, or $FAKE_CUDA_GIB. Like the real driver, this one needs device memory for
+ * itself, and gives CUDA_ERROR_OUT_OF_MEMORY unless 2 MiB are free: for every fourth live stream, every 256th
+ * live event, each module, and a function's first launch. That launch also needs room for the module's first
+ * ".local" array in every thread that the device can run. None of this memory stays taken.
+ *
  * Whole-device waits. cuMemFree, cuMemFreeHost, cuMemHostUnregister, loading or unloading a module,
  * cuCtxSynchronize and the end of a context first run all of the context's earlier work, and block while
  * some of it is stalled. Other threads' calls go on meanwhile, though a real driver holds many of them
@@ -54,6 +59,7 @@ typedef struct fake_cuda_counts {
   uint64_t launches, copies, peer_copies;             /* accepted so far */
   uint64_t graphs, primary_retains;                   /* live; executables count as graphs */
   uint64_t device_waits, device_waits_of_this_thread; /* whole-device waits so far, idle or not */
+  uint64_t allocations_made;                          /* so far, pinned ranges included */
 } fake_cuda_counts;
 
 typedef struct fake_cuda {
@@ -66,7 +72,7 @@ typedef struct fake_cuda {
   /* Work queued on the CUstream after stall() cannot run until release(); waits for it block. */
   void (*stall)(void *stream);
   void (*release)(void *stream);
-  /* Of each device; call it before the devices are first listed. The default is 1 GiB. */
+  /* Of each device; call it before the devices are first listed. */
   void (*set_memory_bytes)(uint64_t bytes);
   void (*set_peer_access)(bool possible); /* the default is true */
   fake_cuda_counts (*counts)(void);

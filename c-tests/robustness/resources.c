@@ -5,7 +5,6 @@
 
 #include <fake_cuda.h>
 #include <fake_opencl.h>
-#include <glob.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -71,35 +70,6 @@ SCOPED_CHILD(stage_from_several_backends) {
 TEST_ON(ON_DRIVERS, staging_pins_at_most_128_mib_a_device) {
   faults_of(t);
   run_silent_child("stage_from_several_backends", t, NULL);
-}
-
-/* Of the threads that the library has named. */
-typedef struct activity {
-  size_t threads, awake, context_switches;
-} activity;
-
-static void add_thread(activity *total, const char *status_path) {
-  FILE *file = fopen(status_path, "re");
-  if (!file) return; /* it has ended */
-  char line[256];
-  bool is_ours = fgets(line, sizeof line, file) && strstr(line, "Name:\tcoaster-");
-  total->threads += is_ours;
-  while (is_ours && fgets(line, sizeof line, file)) {
-    size_t switches;
-    total->awake += strstr(line, "State:\tR") != NULL;
-    if (strstr(line, "ctxt_switches") && sscanf(line, "%*s %zu", &switches) == 1)
-      total->context_switches += switches;
-  }
-  fclose(file);
-}
-
-static activity library_activity(void) {
-  activity total = {0};
-  glob_t threads;
-  CHECK_EQ(glob("/proc/self/task/*/status", 0, NULL, &threads), 0);
-  for (size_t i = 0; i < threads.gl_pathc; i++) add_thread(&total, threads.gl_pathv[i]);
-  globfree(&threads);
-  return total;
 }
 
 /* A thread that spins is awake, and one that polls keeps switching; either fails every attempt. */

@@ -30,10 +30,18 @@ typedef int cuGraphDestroy_fn(void *graph);
 typedef int cuGraphExecDestroy_fn(void *executable);
 typedef int cuGraphInstantiateWithFlags_fn(void **executable, void *graph, unsigned long long flags);
 typedef int cuGraphLaunch_fn(void *executable, void *stream);
+typedef struct ipc_handle {
+  unsigned char bytes[64];
+} ipc_handle;
+typedef int cuIpcCloseMemHandle_fn(void *address);
+typedef int cuIpcGetMemHandle_fn(ipc_handle *handle, void *address);
+typedef int cuIpcOpenMemHandle_v2_fn(void **address, ipc_handle handle, unsigned flags);
 typedef int cuLaunchHostFunc_fn(void *stream, void (*function)(void *), void *argument);
 typedef int cuMemAlloc_v2_fn(void **address, size_t size);
 typedef int cuMemFree_v2_fn(void *address);
 typedef int cuMemFreeHost_fn(void *address);
+typedef int cuMemGetAddressRange_v2_fn(void **base, size_t *size, void *address);
+typedef int cuMemGetInfo_v2_fn(size_t *free, size_t *total);
 typedef int cuMemHostAlloc_fn(void **address, size_t size, unsigned flags);
 typedef int cuMemcpyDtoDAsync_v2_fn(void *dst, void *src, size_t size, void *stream);
 typedef int cuMemcpyDtoHAsync_v2_fn(void *dst, void *src, size_t size, void *stream);

@@ -3,8 +3,10 @@
 #include "check.h"
 
 #include <dirent.h>
+#include <glob.h>
 #include <malloc.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -49,4 +51,28 @@ size_t resident_bytes(void) { return memory_column(1); }
 size_t heap_bytes(void) {
   struct mallinfo2 heap = mallinfo2();
   return heap.uordblks + heap.hblkhd;
+}
+
+static void add_thread(activity *total, const char *status_path) {
+  FILE *file = fopen(status_path, "re");
+  if (!file) return; /* it has ended */
+  char line[256];
+  bool is_ours = fgets(line, sizeof line, file) && strstr(line, "Name:\tcoaster-");
+  total->threads += is_ours;
+  while (is_ours && fgets(line, sizeof line, file)) {
+    size_t switches;
+    total->awake += strstr(line, "State:\tR") != NULL;
+    if (strstr(line, "ctxt_switches") && sscanf(line, "%*s %zu", &switches) == 1)
+      total->context_switches += switches;
+  }
+  fclose(file);
+}
+
+activity library_activity(void) {
+  activity total = {0};
+  glob_t threads;
+  CHECK_EQ(glob("/proc/self/task/*/status", 0, NULL, &threads), 0);
+  for (size_t i = 0; i < threads.gl_pathc; i++) add_thread(&total, threads.gl_pathv[i]);
+  globfree(&threads);
+  return total;
 }

@@ -14,4 +14,10 @@ size_t resident_bytes(void);
 size_t mapped_bytes(void);
 /* What malloc has handed out and not got back. */
 size_t heap_bytes(void);
+
+/* Of the threads that the library has named. */
+typedef struct activity {
+  size_t threads, awake, context_switches;
+} activity;
+activity library_activity(void);
 #endif

@@ -1,6 +1,7 @@
 // The devices' properties.
 #include "driver.hpp"
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 namespace {
@@ -16,18 +17,23 @@ const std::pair<int, int> ATTRIBUTES[] = {
     {8, DEFAULT_SHARED_BYTES},
     {10, 32}, // WARP_SIZE
     {11, MAX_PITCH},
-    {16, 8},    // MULTIPROCESSOR_COUNT
-    {19, 1},    // CAN_MAP_HOST_MEMORY
-    {39, 2048}, // MAX_THREADS_PER_MULTIPROCESSOR
-    {40, 2},    // ASYNC_ENGINE_COUNT
-    {41, 1},    // UNIFIED_ADDRESSING
-    {75, 9},    // COMPUTE_CAPABILITY_MAJOR
-    {91, 1},    // CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
+    {16, MULTIPROCESSORS},
+    {19, 1}, // CAN_MAP_HOST_MEMORY
+    {39, THREADS_PER_MULTIPROCESSOR},
+    {40, 2}, // ASYNC_ENGINE_COUNT
+    {41, 1}, // UNIFIED_ADDRESSING
+    {75, 9}, // COMPUTE_CAPABILITY_MAJOR
+    {91, 1}, // CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
     {97, MAX_SHARED_BYTES},
     {99, 1}, // HOST_REGISTER_SUPPORTED
 };
 constexpr int LAST_ATTRIBUTE = 143;
 } // namespace
+
+uint64_t initial_memory_bytes() {
+  const char *gibibytes = std::getenv("FAKE_CUDA_GIB");
+  return (gibibytes ? std::stoull(gibibytes) : 1) << 30;
+}
 
 void require_device(int device) { require(device >= 0 && device < DEVICE_COUNT, INVALID_DEVICE); }
 

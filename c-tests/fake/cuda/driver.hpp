@@ -58,6 +58,7 @@ constexpr unsigned MAX_BLOCK_THREADS = 1024;
 constexpr unsigned MAX_BLOCK[3] = {1024, 1024, 64};
 constexpr unsigned MAX_GRID[3] = {2147483647, 65535, 65535};
 constexpr int DEFAULT_SHARED_BYTES = 48 << 10, MAX_SHARED_BYTES = 227 << 10;
+constexpr int MULTIPROCESSORS = 8, THREADS_PER_MULTIPROCESSOR = 2048;
 constexpr size_t MAX_PITCH = 2147483647;
 
 struct Stream;
@@ -160,6 +161,7 @@ struct Function {
   std::string name;
   KernelDefinition definition;
   int max_shared_bytes = DEFAULT_SHARED_BYTES;
+  bool has_launched = false;
 };
 
 struct Module {
@@ -169,12 +171,14 @@ struct Module {
   std::shared_ptr<Resource> code = std::make_shared<Resource>();
 };
 
+uint64_t initial_memory_bytes();
+
 struct Driver {
   std::mutex mutex;
   std::condition_variable_any unblocked;
   bool initialized = false, deinitialized = false;
   bool peers_possible = true, fault_next_launch = false;
-  uint64_t memory_bytes = 1ull << 30, used_bytes[DEVICE_COUNT] = {};
+  uint64_t memory_bytes = initial_memory_bytes(), used_bytes[DEVICE_COUNT] = {};
   Handle last_handle = 0x1000, primary_contexts[DEVICE_COUNT] = {};
   std::map<Handle, std::shared_ptr<Context>> contexts;
   std::map<Handle, std::shared_ptr<Stream>> streams;
@@ -239,6 +243,7 @@ Span device_span(Address address, size_t size); // pinned memory serves too
 Span host_span(const void *pointer, size_t size);
 Span reachable_span(const Context &context, Address address, size_t size); // for kernels and memsets
 void release_blocks_of(const Context &context);
+void require_working_memory(const Context &context, size_t extra_bytes = 0); // for the driver's own use
 
 // schedule.cpp
 std::shared_ptr<Stream> new_stream(const std::shared_ptr<Context> &context, bool joins_legacy);

@@ -44,6 +44,11 @@ KernelDefinition definition_of(const std::string &name) {
   return found->second;
 }
 
+size_t local_array_bytes(const std::string &text) {
+  size_t bracket = text.find('[', text.find(".local .align"));
+  return bracket == text.npos ? 0 : std::strtoull(&text[bracket + 1], nullptr, 10);
+}
+
 size_t parameter_size(size_t declared) { return declared == FAKE_CUDA_POINTER ? sizeof(Address) : declared; }
 
 // Parameters are copied at the launch, as the caller may reuse them at once.
@@ -103,7 +108,7 @@ std::array<size_t, 3> count_items(Extent grid, Extent block) {
   return items;
 }
 
-void launch(const Function &function, Extent grid, Extent block, unsigned shared_bytes, Stream &stream,
+void launch(Function &function, Extent grid, Extent block, unsigned shared_bytes, Stream &stream,
             void **parameters) {
   auto context = healthy_context();
   Module &module = lookup(driver().modules, function.module);
@@ -112,6 +117,10 @@ void launch(const Function &function, Extent grid, Extent block, unsigned shared
   demand(parameters || function.definition.parameter_sizes.empty(), INVALID_VALUE, "the parameters are null");
   require(shared_bytes <= unsigned(function.max_shared_bytes), INVALID_VALUE);
   auto items = count_items(grid, block);
+  if (!function.has_launched)
+    require_working_memory(*context,
+                           local_array_bytes(module.text) * MULTIPROCESSORS * THREADS_PER_MULTIPROCESSOR);
+  function.has_launched = true;
   Work work;
   if (std::exchange(driver().fault_next_launch, false)) {
     work = {[] { throw ILLEGAL_ADDRESS; }};
@@ -140,6 +149,7 @@ Result cuModuleLoadDataEx(Handle *module, const char *image, unsigned count, con
     const char *error = syntax_error(text);
     if (error) write_error_log(error, count, options, values);
     require(!error, INVALID_PTX);
+    require_working_memory(*context);
     wait_for_device(*context);
     driver().modules.emplace(*module = driver().new_handle(), Module{context, text});
   });

@@ -10,7 +10,7 @@
 namespace {
 // Device addresses lie where Linux maps nothing, so the host faults on them.
 constexpr Address FIRST_DEVICE_ADDRESS = 0x2000'0000'0000, END_DEVICE_ADDRESS = 0x4000'0000'0000;
-constexpr size_t ALIGNMENT = 256, GARBAGE_BYTES = 2 << 20;
+constexpr size_t ALIGNMENT = 256, GARBAGE_BYTES = 2 << 20, WORKING_BYTES = 2 << 20, IPC_HANDLE_BYTES = 64;
 constexpr unsigned REGISTER_FLAGS = 0xf;
 enum PointerAttribute {
   CONTEXT = 1,
@@ -74,6 +74,10 @@ bool is_mapped(Address address, size_t size) {
   return madvise(reinterpret_cast<void *>(start), address + size - start, MADV_NORMAL) == 0;
 }
 
+uint64_t free_bytes(const Context &context) {
+  return driver().memory_bytes - driver().used_bytes[context.device];
+}
+
 uint64_t &usage(const Block &block) {
   return block.on_device ? driver().used_bytes[block.context->device] : driver().counts.pinned_bytes;
 }
@@ -82,6 +86,7 @@ void add(Block *block) {
   driver().blocks[block->address].reset(block);
   usage(*block) += block->size;
   auto &counts = driver().counts;
+  counts.allocations_made++;
   counts.peak_pinned_bytes = std::max(counts.peak_pinned_bytes, counts.pinned_bytes);
 }
 
@@ -162,6 +167,10 @@ void release_blocks_of(const Context &context) {
     if (block->context.get() == &context) release(block);
 }
 
+void require_working_memory(const Context &context, size_t extra_bytes) {
+  require(WORKING_BYTES + extra_bytes <= free_bytes(context), OUT_OF_MEMORY);
+}
+
 Span device_span(Address address, size_t size) {
   auto block = block_overlapping(address, 1);
   demand(block != nullptr, INVALID_VALUE, "the device address is freed, or was never allocated");
@@ -192,7 +201,7 @@ Result cuMemAlloc_v2(Address *address, size_t size) {
     auto context = healthy_context();
     refuse_unsafe_call();
     demand(size > 0, INVALID_VALUE, "the size is 0");
-    require(size <= driver().memory_bytes - driver().used_bytes[context->device], OUT_OF_MEMORY);
+    require(size <= free_bytes(*context), OUT_OF_MEMORY);
     char *bytes = map_garbage(size);
     *address = new_device_address(size);
     add(new Block{{}, *address, size, context, bytes, true, true});
@@ -243,8 +252,29 @@ Result cuMemHostGetDevicePointer_v2(Address *out, Address address, unsigned flag
 
 Result cuMemGetInfo_v2(size_t *free, size_t *total) {
   DRIVER_CALL(Query, {
-    *free = driver().memory_bytes - driver().used_bytes[current_context()->device];
+    *free = free_bytes(*current_context());
     *total = driver().memory_bytes;
+  });
+}
+
+Result cuMemGetAddressRange_v2(Address *base, size_t *size, Address address) {
+  DRIVER_CALL(Query, {
+    current_context();
+    auto block = block_overlapping(address, 1);
+    require(block != nullptr, NOT_FOUND);
+    if (base) *base = block->address;
+    if (size) *size = block->size;
+  });
+}
+
+// The handle names the allocation, but no other process can open it.
+Result cuIpcGetMemHandle(char handle[IPC_HANDLE_BYTES], Address address) {
+  DRIVER_CALL(Query, {
+    current_context();
+    auto block = block_overlapping(address, 1);
+    require(block && block->on_device, INVALID_VALUE);
+    std::memset(handle, 0, IPC_HANDLE_BYTES);
+    std::memcpy(handle, &block->address, sizeof block->address);
   });
 }
 

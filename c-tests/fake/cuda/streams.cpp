@@ -4,6 +4,7 @@
 namespace {
 constexpr unsigned STREAM_NON_BLOCKING = 1, EVENT_DISABLE_TIMING = 2, EVENT_FLAGS = 7;
 constexpr int POLLS_BEFORE_PROGRESS = 2;
+constexpr size_t STREAMS_PER_PAGE = 4, EVENTS_PER_PAGE = 256;
 
 void poll(const Point &point, int &polls, const Context &context) {
   if (!is_reached(point) && (++polls > POLLS_BEFORE_PROGRESS || call_is_doomed()) && try_reach(point))
@@ -54,6 +55,7 @@ extern "C" {
 Result cuStreamCreate(Handle *stream, unsigned flags) {
   DRIVER_CALL(Create, {
     demand(flags <= STREAM_NON_BLOCKING, INVALID_VALUE, "unknown flags");
+    if ((driver().streams.size() + 1) % STREAMS_PER_PAGE == 0) require_working_memory(*healthy_context());
     auto created = new_stream(healthy_context(), flags != STREAM_NON_BLOCKING);
     driver().streams[ *stream = driver().new_handle()] = created;
   });
@@ -119,6 +121,7 @@ Result cuLaunchHostFunc(Handle stream, void (*function)(void *), void *data) {
 Result cuEventCreate(Handle *event, unsigned flags) {
   DRIVER_CALL(Create, {
     demand(flags <= EVENT_FLAGS, INVALID_VALUE, "unknown flags");
+    if ((driver().events.size() + 1) % EVENTS_PER_PAGE == 0) require_working_memory(*healthy_context());
     Event created({healthy_context(), !(flags & EVENT_DISABLE_TIMING)});
     driver().events.emplace(*event = driver().new_handle(), created);
   });
