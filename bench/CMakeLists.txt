@@ -25,5 +25,19 @@ target_link_libraries(coaster-bench PRIVATE coaster::coaster Threads::Threads ${
 
 add_subdirectory(plugins)
 
+# The traces are unpacked beside the program.
+find_program(XZ xz REQUIRED)
+file(GLOB packed_traces CONFIGURE_DEPENDS traces/*.trace.xz)
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/traces")
+foreach(packed IN LISTS packed_traces)
+  get_filename_component(name "${packed}" NAME_WLE)
+  add_custom_command(OUTPUT traces/${name} COMMAND "${XZ}" -dc "${packed}" > traces/${name} DEPENDS "${packed}" VERBATIM)
+  target_sources(coaster-bench PRIVATE "${PROJECT_BINARY_DIR}/traces/${name}")
+endforeach()
+
+add_library(coaster-torch-allocator MODULE python/torch_allocator.cpp)
+set_target_properties(coaster-torch-allocator PROPERTIES PREFIX "")
+target_link_libraries(coaster-torch-allocator PRIVATE coaster::coaster)
+
 enable_testing()
 add_test(NAME quick COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/smoke" $<TARGET_FILE:coaster-bench>)

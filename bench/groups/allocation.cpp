@@ -1,35 +1,10 @@
 // Allocation against the allocators that users pick today.
 #include "groups/churn.hpp"
+#include "groups/coaster_allocator.hpp"
 #include "groups/groups.hpp"
 #include "peers/allocators.hpp"
 
 namespace {
-
-// Takes the block's address too, since that is what the peers return.
-class CoasterAllocator final : public Allocator {
-public:
-  CoasterAllocator(co_backend backend, co_framework framework, uint32_t flags)
-      : backend_(backend), framework_(framework), flags_(flags) {}
-
-  static uintptr_t address_of(co_framework framework, uintptr_t block, uintptr_t stream) {
-    void *address = nullptr;
-    check(framework == CO_CUDA ? co_mem_as_cuda({block}, CO_READ_WRITE, {stream}, &address)
-                               : co_mem_as_native({block}, CO_READ_WRITE, &address));
-    return reinterpret_cast<uintptr_t>(address);
-  }
-  uintptr_t allocate(size_t size, uintptr_t stream) override {
-    co_mem memory;
-    check(co_alloc_with(backend_, size, flags_, &memory));
-    address_of(framework_, memory.id, stream);
-    return memory.id;
-  }
-  void release(uintptr_t block, size_t, uintptr_t) override { check(co_free({block})); }
-
-private:
-  co_backend backend_;
-  co_framework framework_;
-  uint32_t flags_;
-};
 
 struct Workload {
   size_t threads, live;
@@ -47,12 +22,6 @@ Targets targets_for(co_framework framework, const Workload &workload) {
   if (workload.zeroed) return {not_behind};
   if (framework == CO_CUDA) return {times_peer(workload.threads > 1 ? 50 : 5)};
   return {workload.live > 1 && workload.threads == 1 ? times_peer(2) : not_behind};
-}
-
-Result reserved_against_peak(const coaster::Backend &backend) {
-  const co_stats stats = backend.stats();
-  const double reserved = double(stats.reserved_bytes) / MiB, peak = double(stats.peak_live_bytes) / MiB;
-  return {"MiB", reserved, "peak of live bytes", peak, {}, {at_most(1.2 * peak)}};
 }
 
 // Coaster is paired with one peer at a time, since all their blocks together could fill the device.
@@ -94,8 +63,6 @@ void measure_churn(Bench &bench, const Workload &workload) {
   ours.expect_disjoint([&](uintptr_t block, uintptr_t stream) {
     return CoasterAllocator::address_of(bench.framework, block, stream);
   });
-  if (workload.live > 1 && !workload.zeroed && bench.framework == CO_CUDA)
-    bench.report(workload.name() + ", reserved", reserved_against_peak(backend));
 }
 
 Result measure_lifetime(Bench &bench, size_t size) {

@@ -29,6 +29,11 @@ public:
   StreamOrderedAllocator(int ordinal, bool zeroed) : driver_(ordinal), cu_(driver_.cu), zeroed_(zeroed) {
     pool_ = cu_.retentive_pool();
   }
+  // The pool outlives this object, and would keep its memory from the rows that follow.
+  ~StreamOrderedAllocator() override {
+    cu_.synchronize_context.unchecked();
+    cu_.trim_pool.unchecked(pool_, 0);
+  }
 
   uintptr_t allocate(size_t size, uintptr_t stream) override {
     void *block = nullptr;
@@ -47,10 +52,12 @@ private:
   void *pool_ = nullptr;
 };
 
-AllocatorPeer plugin(const char *name, const char *file, const char *entry) {
-  return {name, [=](size_t capacity) {
+AllocatorPeer plugin(const char *name, const char *file, const char *entry, bool grows = true) {
+  return {name,
+          [=](size_t capacity) {
             return std::unique_ptr<Allocator>(Library(file).require<MakeAllocator>(entry)(capacity));
-          }};
+          },
+          grows};
 }
 
 std::vector<AllocatorPeer> cuda_peers(int ordinal, bool zeroed) {
@@ -59,7 +66,7 @@ std::vector<AllocatorPeer> cuda_peers(int ordinal, bool zeroed) {
   };
   if (zeroed) return {{"cuMemAllocAsync + memset", stream_ordered}};
   return {plugin("RMM pool", "coaster-bench-rmm.so", "make_pool"),
-          plugin("RMM arena", "coaster-bench-rmm.so", "make_arena"),
+          plugin("RMM arena", "coaster-bench-rmm.so", "make_arena", false),
           plugin("PyTorch", "coaster-bench-torch.so", "make_caching"),
           {"cuMemAllocAsync", stream_ordered}};
 }

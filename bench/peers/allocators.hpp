@@ -9,6 +9,8 @@ struct AllocatorPeer {
   std::string name;
   // Throws Skipped if the peer is not installed.
   std::function<std::unique_ptr<Allocator>(size_t capacity)> make;
+  // Whether it can start with a capacity of 0.
+  bool grows = true;
 };
 
 // The allocators that users of this device pick today, giving uninitialized or zeroed blocks.

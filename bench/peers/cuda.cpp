@@ -41,6 +41,12 @@ CudaApi::Handle CudaContext::retentive_pool() {
   return pool;
 }
 
+size_t CudaContext::free_bytes() {
+  size_t available, total;
+  memory_info(&available, &total);
+  return available;
+}
+
 CudaDriver::CudaDriver(int ordinal) : cu(context_of(ordinal)) {
   attach_thread();
   cu.create_stream(&stream, stream_non_blocking);

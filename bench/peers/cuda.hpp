@@ -46,6 +46,8 @@ struct CudaApi {
   Call<void *, Handle> free_async{library, "cuMemFreeAsync"};
   Call<Handle *, int> default_pool{library, "cuDeviceGetDefaultMemPool"};
   Call<Handle, int, void *> set_pool_attribute{library, "cuMemPoolSetAttribute"};
+  Call<Handle, size_t> trim_pool{library, "cuMemPoolTrimTo"};
+  Call<size_t *, size_t *> memory_info{library, "cuMemGetInfo_v2"};
   Call<void *, void *, size_t, Handle> upload{library, "cuMemcpyHtoDAsync_v2"},
       download{library, "cuMemcpyDtoHAsync_v2"}, copy{library, "cuMemcpyDtoDAsync_v2"};
   Call<const Copy2D *, Handle> copy_2d{library, "cuMemcpy2DAsync_v2"};
@@ -65,6 +67,7 @@ struct CudaContext : CudaApi {
   Handle function(Operation operation);
   // cuMemAllocAsync's pool. By default it gives its memory back at every wait, which this turns off.
   Handle retentive_pool();
+  size_t free_bytes();
 
   int device = 0;
   Handle handle = nullptr, module = nullptr, functions[2] = {};
