@@ -28,7 +28,14 @@ pub enum Status {
 
 /// Boxed, so that a successful `Result<()>` is one register.
 #[derive(Clone, Debug)]
-pub struct Error(Box<(Status, String)>);
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    status: Status,
+    message: String,
+    refused_bytes: Option<usize>,
+}
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -36,23 +43,42 @@ impl Error {
     #[cold]
     #[inline(never)]
     pub fn new(status: Status, message: fmt::Arguments) -> Self {
-        Self(Box::new((status, message.to_string())))
+        Self(Box::new(Details { status, message: message.to_string(), refused_bytes: None }))
     }
 
     pub fn status(&self) -> Status {
-        self.0.0
+        self.0.status
     }
 
     /// Puts what was being done in front of the message.
     #[cold]
-    pub fn during(self, activity: impl fmt::Display) -> Self {
-        Self::new(self.status(), format_args!("{activity}: {self}"))
+    pub fn during(mut self, activity: impl fmt::Display) -> Self {
+        self.0.message = format!("{activity}: {self}");
+        self
+    }
+
+    /// Some if a driver lacked device memory, and the operation may be repeated once there is more.
+    /// 0 where the driver does not say how much.
+    pub fn refused_bytes(&self) -> Option<usize> {
+        self.0.refused_bytes
+    }
+
+    /// Sets `refused_bytes`, if memory is what ran out.
+    pub fn refusing(mut self, bytes: usize) -> Self {
+        self.0.refused_bytes = (self.status() == Status::OutOfMemory).then_some(bytes);
+        self
+    }
+
+    /// Says that the operation must not be repeated, as when a part of it has run.
+    pub fn for_good(mut self) -> Self {
+        self.0.refused_bytes = None;
+        self
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0.1)
+        formatter.write_str(&self.0.message)
     }
 }
 

@@ -29,7 +29,6 @@ pub use {self::SleepingMutex as Mutex, std::sync::atomic::AtomicU64};
 pub struct SleepingMutex<T, const RANK: Rank = { rank::SLEEPING_LEAF }>(std::sync::Mutex<T>);
 
 impl<T, const RANK: Rank> SleepingMutex<T, RANK> {
-    #[cfg(test)]
     pub const fn new(value: T) -> Self {
         Self(std::sync::Mutex::new(value))
     }

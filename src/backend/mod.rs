@@ -9,8 +9,9 @@ pub use selection::{Selection, list_devices};
 
 use crate::error::Result;
 use crate::framework::{Device, Framework};
-use crate::memory::Engine;
-use crate::tensor::MemoryNode;
+use crate::memory::{Engine, Policy};
+use crate::sys::process::setting;
+use crate::tensor::{MemoryNode, ShortageHook};
 use crate::trace;
 use once_cell::sync::OnceCell;
 use std::sync::Arc;
@@ -19,7 +20,8 @@ use std::sync::Arc;
 struct BackendDevice {
     node: OnceCell<Arc<MemoryNode>>,
     device: &'static Device,
-    limit: Option<usize>,
+    policy: Policy,
+    hook: Arc<ShortageHook>,
     /// The caller's context, which outlives every handle that is made from it.
     borrowed: Option<usize>,
 }
@@ -29,18 +31,25 @@ impl BackendDevice {
         self.node.get_or_try_init(|| {
             let context = self.borrowed.map_or_else(|| self.device.start(), Ok)?;
             // SAFETY: the device's own context stays for good, and the caller vouched for a borrowed one.
-            Ok(MemoryNode::new(
-                unsafe { Engine::open(self.device, context) }?,
-                self.limit,
-                self.borrowed.is_some(),
-            ))
+            let engine = unsafe { Engine::open(self.device, context) }?;
+            engine.prepare_spare_queue()?;
+            Ok(MemoryNode::new(engine, self.policy, self.hook.clone(), self.borrowed.is_some()))
         })
     }
 }
 
 impl Drop for BackendDevice {
     fn drop(&mut self) {
+        self.hook.set(None);
         self.node.get().inspect(|node| node.orphan());
+    }
+}
+
+fn pool_policy(limit: Option<usize>) -> Result<Policy> {
+    match setting("COASTER_POOL").as_deref() {
+        None | Some("on" | "1" | "yes" | "true") => Ok(Policy::Growing { limit }),
+        Some("off" | "0" | "no" | "false") => Ok(Policy::Unpooled { limit }),
+        Some(other) => Err(error!(InvalidArgument, "COASTER_POOL is {other:?}, and must be on or off")),
     }
 }
 
@@ -53,9 +62,10 @@ pub struct Backend {
 impl Backend {
     fn on(devices: Vec<&'static Device>, limit: Option<usize>, borrowed: Option<usize>) -> Result<Self> {
         trace::start()?;
-        let mut members = devices
-            .into_iter()
-            .map(|device| Arc::new(BackendDevice { node: OnceCell::new(), device, limit, borrowed }));
+        let policy = pool_policy(limit)?;
+        let member =
+            |device| BackendDevice { node: OnceCell::new(), device, policy, hook: Arc::default(), borrowed };
+        let mut members = devices.into_iter().map(member).map(Arc::new);
         let first = members
             .next()
             .ok_or_else(|| error!(Unavailable, "the context has no device that the driver lists"))?;
@@ -102,6 +112,12 @@ impl Backend {
     #[inline(always)]
     pub fn started_node(&self) -> Option<&Arc<MemoryNode>> {
         self.first.node.get()
+    }
+
+    /// Sets or removes the function that frees memory when one of its devices is full.
+    pub fn on_shortage(&self, release: Option<impl Fn(usize) + Clone + Send + Sync + 'static>) {
+        self.members()
+            .for_each(|member| member.hook.set(release.clone().map(|release| Box::new(release) as _)));
     }
 
     /// Runs `work` on every device that has started, and reports the first failure.

@@ -7,7 +7,7 @@ use super::handles::*;
 use crate::backend::{Backend, Selection, report};
 use crate::error::Result;
 use crate::tensor::MemoryNode;
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 
 /// A backend holds the matching devices of one platform: the first with a matching GPU, else the
 /// first with any match. `devices` with `device_type` or `platforms` is `CO_ERR_CONFLICTING_CONFIG`.
@@ -124,6 +124,24 @@ pub extern "C" fn co_backend_synchronize(backend: co_backend) -> co_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn co_backend_trim(backend: co_backend) -> co_status {
     guard(|| backend.get()?.for_each_node(MemoryNode::trim))
+}
+
+/// Has `release` called when a device of the backend, or its `memory_limit`, is full: once for a request,
+/// before the library evicts or fails, so that another allocator can release its cache. It runs on the
+/// requesting thread with no lock held, and may call the library. `needed` is in bytes, and is a guess
+/// where the driver does not say.
+///
+/// Null removes it, as does freeing the backend. Both wait for calls of it on other threads.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn co_backend_on_shortage(
+    backend: co_backend,
+    release: Option<unsafe extern "C" fn(needed: usize, user: *mut c_void)>,
+    user: *mut c_void,
+) -> co_status {
+    let user = user as usize;
+    // SAFETY: the caller vouches for the function and its argument, on any thread.
+    let call = release.map(|release| move |needed| unsafe { release(needed, user as *mut c_void) });
+    guard(|| backend.get().map(|backend| backend.on_shortage(call)))
 }
 
 /// The statistics, exact at one moment.

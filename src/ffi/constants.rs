@@ -120,6 +120,8 @@ pub enum co_advice {
     /// For an import: its producer leaves the bytes alone until the deleter runs. Copies elsewhere are
     /// then kept between loans, and the write-back may wait until the end.
     CO_ADVICE_EXCLUSIVE = 1,
+    /// Evict these bytes only when nothing else is left.
+    CO_ADVICE_KEEP = 2,
 }
 
 #[repr(C)]

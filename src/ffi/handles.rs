@@ -68,7 +68,7 @@ pub struct co_kernel {
 /// A stream, and the backend's node that it keeps alive.
 pub(super) struct NodeStream {
     pub stream: Stream,
-    pub _node: Arc<MemoryNode>,
+    pub node: Arc<MemoryNode>,
 }
 
 pub(super) static BACKENDS: SharedRegistry<Backend, { Kind::Backend as u8 }> = SharedRegistry::new();

@@ -56,7 +56,12 @@ fn allocate(backend: co_backend, size: usize, flags: u32, out: *mut co_mem) -> c
     guard(|| {
         let out = Out::new(out, "out")?;
         check_flags(flags, PINNED | UNINITIALIZED)?;
-        let request = Request { size, space: space_of(flags), is_zeroed: flags & UNINITIALIZED == 0 };
+        let request = Request {
+            size,
+            space: space_of(flags),
+            is_zeroed: flags & UNINITIALIZED == 0,
+            is_movable: false,
+        };
         let at_once = BACKENDS.with(Handle(backend.id), |backend, shard| {
             mem::allocate_in(shard, backend.started_node()?, request)
         });

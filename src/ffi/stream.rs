@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::framework::Queue;
 use crate::registry::Handle;
 use crate::stream::Event;
-use crate::tensor::MemoryNode;
+use crate::tensor::{MemoryNode, with_room};
 use std::sync::Arc;
 
 impl co_stream {
@@ -19,14 +19,17 @@ impl co_stream {
         if is_borrowed {
             stream.expose()?;
         }
-        STREAMS.insert(NodeStream { stream, _node: node }).map(|handle| Self { id: handle.0 })
+        STREAMS.insert(NodeStream { stream, node }).map(|handle| Self { id: handle.0 })
     }
 }
 
 /// Makes a stream on the backend's device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn co_stream_new(backend: co_backend, out: *mut co_stream) -> co_status {
-    guard(|| Out::new(out, "out")?.set(co_stream::open(backend.node()?, None)?))
+    guard(|| {
+        let (out, node) = (Out::new(out, "out")?, backend.node()?);
+        out.set(with_room(|| [node.engine()], || co_stream::open(node.clone(), None))?)
+    })
 }
 
 /// Waits for everything that is queued on the stream. It reports a background failure once.
@@ -46,7 +49,8 @@ pub extern "C" fn co_stream_free(stream: co_stream) -> co_status {
 pub unsafe extern "C" fn co_event_record(stream: co_stream, out: *mut co_event) -> co_status {
     guard(|| {
         let (held, out) = (STREAMS.get(Handle(stream.id))?, Out::new(out, "out")?);
-        out.set(co_event { id: EVENTS.insert(Event::record(&held.stream)?)?.0 })
+        let event = with_room(|| [held.node.engine()], || Event::record(&held.stream))?;
+        out.set(co_event { id: EVENTS.insert(event)?.0 })
     })
 }
 

@@ -148,8 +148,12 @@ pub extern "C" fn co_tensor_evict(tensor: co_tensor, backend: co_backend) -> co_
 #[unsafe(no_mangle)]
 pub extern "C" fn co_tensor_advise(tensor: co_tensor, advice: u32) -> co_status {
     guard(|| {
-        let (tensor, exclusive) = (tensor.get()?, co_advice::CO_ADVICE_EXCLUSIVE as u32);
-        check_flags(advice, exclusive)?;
+        let (exclusive, keep) = (co_advice::CO_ADVICE_EXCLUSIVE as u32, co_advice::CO_ADVICE_KEEP as u32);
+        let tensor = tensor.get()?;
+        check_flags(advice, exclusive | keep)?;
+        if advice & keep != 0 {
+            tensor.keep();
+        }
         if advice & exclusive == 0 { Ok(()) } else { tensor.make_exclusive() }
     })
 }

@@ -6,8 +6,9 @@ use super::guard;
 use super::handles::*;
 use crate::error::{Error, Result, try_with_capacity};
 use crate::mem;
-use crate::memory::Access;
+use crate::memory::{Access, View};
 use crate::registry::Handle;
+use crate::tensor::with_room;
 use crate::transfer::{self, Direction, Region, Transfer};
 use std::ffi::{c_int, c_void};
 
@@ -41,6 +42,12 @@ impl co_region {
     }
 }
 
+/// Runs a transfer on `views`, with room made for what it needs on a full device.
+#[inline(always)]
+fn run<const N: usize>(views: [&View; N], transfer: impl FnMut() -> Result) -> Result {
+    with_room(|| views.map(|view| view.allocation.engine()), transfer)
+}
+
 #[inline(always)]
 fn sync(
     direction: Direction,
@@ -58,10 +65,12 @@ fn sync(
     };
     let Some(operand) = operand else { return Ok(()) };
     let (view, stream) = (operand.hold(false)?, stream.or_blocking()?);
-    let used = view.part(offset, size, direction.access())?;
-    let host = bytes_at(host, size, direction.arrange("src", "dst").0)?;
-    // SAFETY: likewise.
-    unsafe { transfer::copy_with_caller(direction, used, host, stream.get()) }
+    run([&view], || {
+        let used = view.part(offset, size, direction.access())?;
+        let host = bytes_at(host, size, direction.arrange("src", "dst").0)?;
+        // SAFETY: likewise.
+        unsafe { transfer::copy_with_caller(direction, used, host, stream.get()) }
+    })
 }
 
 /// Copies from the caller's memory, and returns when the bytes have arrived.
@@ -112,8 +121,10 @@ fn sync_batch(direction: Direction, segments: *const co_segment, count: usize) -
             uses.push(checked.map_err(at(uses.len()))?);
         }
     }
+    let hosts = || segments.iter().map(|segment| segment.host as usize);
     // SAFETY: the caller vouches for its memory.
-    unsafe { transfer::copy_batch(direction, &uses, segments.iter().map(|segment| segment.host as usize)) }
+    let copy = || unsafe { transfer::copy_batch(direction, &uses, hosts()) };
+    with_room(|| views.iter().map(|view| view.allocation.engine()), copy)
 }
 
 /// Many `co_sync_in` calls as one, on any backends. Where destinations overlap, the later segment
@@ -132,9 +143,12 @@ pub unsafe extern "C" fn co_sync_out_batch(segments: *const co_segment, count: u
 fn sync_strided(direction: Direction, mem: co_mem, host: *const c_void, region: *const co_region) -> Result {
     let (view, (dst, src)) = (mem.hold()?, reference(region, "region")?.sides());
     let (inner, outer) = direction.arrange(dst, src);
-    // SAFETY: the caller vouches for its memory.
-    let (dst, src) = direction.arrange(inner.in_memory(&view)?, unsafe { outer.in_callers(host as usize) }?);
-    Transfer::new(dst, src).start(None)
+    run([&view], || {
+        // SAFETY: the caller vouches for its memory.
+        let (dst, src) =
+            direction.arrange(inner.in_memory(&view)?, unsafe { outer.in_callers(host as usize) }?);
+        Transfer::new(dst, src).start(None)
+    })
 }
 
 /// `co_sync_in` for a box. `src_offset` counts from `src`.
@@ -165,7 +179,10 @@ fn sync_file(
     file_offset: u64,
     size: usize,
 ) -> Result {
-    transfer::copy_file(direction, mem.hold()?.part(offset, size, direction.access())?, fd, file_offset)
+    let view = mem.hold()?;
+    run([&view], || {
+        transfer::copy_file(direction, view.part(offset, size, direction.access())?, fd, file_offset)
+    })
 }
 
 /// Reads exactly `size` bytes of a file, and leaves the descriptor's own offset alone. A short file
@@ -206,9 +223,11 @@ pub extern "C" fn co_copy(
 ) -> co_status {
     guard(|| {
         let (dst, src, stream) = (dst.hold()?, src.hold()?, stream.or_blocking()?);
-        let (dst, src) =
-            (dst.part(dst_offset, size, Access::Discard)?, src.part(src_offset, size, Access::Read)?);
-        transfer::copy_linear(dst, src, stream.get())
+        run([&dst, &src], || {
+            let (dst, src) =
+                (dst.part(dst_offset, size, Access::Discard)?, src.part(src_offset, size, Access::Read)?);
+            transfer::copy_linear(dst, src, stream.get())
+        })
     })
 }
 
@@ -223,7 +242,7 @@ pub unsafe extern "C" fn co_copy_strided(
     guard(|| {
         let (dst, src, stream) = (dst.hold()?, src.hold()?, stream.or_blocking()?);
         let (to, from) = reference(region, "region")?.sides();
-        Transfer::new(to.in_memory(&dst)?, from.in_memory(&src)?).start(stream.get())
+        run([&dst, &src], || Transfer::new(to.in_memory(&dst)?, from.in_memory(&src)?).start(stream.get()))
     })
 }
 
@@ -241,6 +260,6 @@ pub unsafe extern "C" fn co_fill(
         let (dst, stream) = (dst.hold()?, stream.or_blocking()?);
         let used = dst.part(offset, size, Access::Discard)?;
         let pattern = if size == 0 { &[] } else { list(pattern.cast(), pattern_size, "pattern")? };
-        transfer::fill(used, pattern, stream.get())
+        run([&dst], || transfer::fill(used.clone(), pattern, stream.get()))
     })
 }

@@ -76,9 +76,7 @@ pub(super) trait Driver: Sync {
     /// `context` holds `device`, and outlives the result.
     unsafe fn open(&self, device: &'static Device, context: usize) -> Result<Arc<dyn Context>>;
 
-    /// # Safety
-    /// The memory outlives the result.
-    unsafe fn pin(&self, _device: &'static Device, _host: usize, _size: usize) -> Result<Owner> {
+    fn pin(&self, _device: &'static Device, _host: Arc<Buffer>, _size: usize) -> Result<Owner> {
         unsupported("pinning in place")
     }
 
@@ -137,13 +135,9 @@ impl Device {
     }
 
     /// Makes `Context::reaches` true for this host memory, in all of the framework's contexts, until
-    /// the result is dropped.
-    ///
-    /// # Safety
-    /// The memory outlives the result.
-    pub unsafe fn pin(&'static self, host: usize, size: usize) -> Result<Owner> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.framework.driver().pin(self, host, size) }
+    /// the result is dropped. Dropping it waits for nothing.
+    pub fn pin(&'static self, host: Arc<Buffer>, size: usize) -> Result<Owner> {
+        self.framework.driver().pin(self, host, size)
     }
 
     /// Device memory that all of this device's contexts can use, and another driver can open.

@@ -22,6 +22,7 @@ pub use program::{
 use crate::error::Result;
 use crate::sys::pages::Pages;
 use std::any::Any;
+use std::num::NonZero;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -34,6 +35,18 @@ pub const WIDEST_WORD: usize = 16;
 /// Gives something back to a driver when it is dropped.
 pub type Owner = Box<dyn Any + Send + Sync>;
 
+pub fn on_drop(action: impl FnOnce() + Send + Sync + 'static) -> Owner {
+    struct OnDrop<F: FnOnce()>(Option<F>);
+    impl<F: FnOnce()> Drop for OnDrop<F> {
+        fn drop(&mut self) {
+            if let Some(action) = self.0.take() {
+                action();
+            }
+        }
+    }
+    Box::new(OnDrop(Some(action)))
+}
+
 /// Memory from a driver.
 pub struct Buffer {
     pub place: Place,
@@ -43,6 +56,17 @@ pub struct Buffer {
 impl Buffer {
     fn of_pages(pages: Pages) -> Self {
         Self { place: Place::Host(pages.address()), _owner: Box::new(pages) }
+    }
+
+    /// Host memory from the C library, which memory checkers watch. `size` is not 0.
+    pub fn from_malloc(size: usize) -> Result<Self> {
+        let refusal = || error!(OutOfMemory, "the C library has no room for {size} bytes");
+        let layout = std::alloc::Layout::from_size_align(size, ALIGNMENT).map_err(|_| refusal())?;
+        // SAFETY: the layout is not empty.
+        let address = NonZero::new(unsafe { std::alloc::alloc(layout) } as usize).ok_or_else(refusal)?.get();
+        // SAFETY: frees that memory, once, with its layout.
+        let _owner = on_drop(move || unsafe { std::alloc::dealloc(address as *mut u8, layout) });
+        Ok(Self { place: Place::Host(address), _owner })
     }
 }
 
@@ -59,6 +83,13 @@ pub enum Pace {
     Background,
     /// Work may run as early as its own call, or as late as the next `record` or `finish`.
     Foreground,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Haste {
+    Start,
+    /// Also returns only when they are done, unless the device's work holds them up.
+    WaitIfIdle,
 }
 
 /// One of many small copies within a device.
@@ -89,6 +120,11 @@ pub trait Context: Any + Send + Sync {
 
     fn allocate(&self, space: Space, size: usize) -> Result<Buffer>;
 
+    /// The device memory that nobody has, if the driver tells.
+    fn free_bytes(&self) -> Option<usize> {
+        None
+    }
+
     /// Whether queues copy to and from this host memory at full speed and in the background.
     fn reaches(&self, host: usize, size: usize) -> bool;
 
@@ -116,6 +152,9 @@ pub trait Context: Any + Send + Sync {
     fn release_later(&self, owner: Owner, _size: usize) {
         drop(owner);
     }
+
+    /// Puts nothing that `release_later` has taken off any longer.
+    fn hasten_releases(&self, _haste: Haste) {}
 
     /// Completes what `release_later` put off, and drops what graphs have let go of. The caller holds
     /// no lock.
@@ -170,6 +209,11 @@ pub trait Queue: Any + Send + Sync {
 
     /// Says that the caller has the driver's queue, and so may start a graph capture on it.
     fn note_exposed(&self) {}
+
+    /// Whether a capture may begin on it at any moment.
+    fn is_exposed(&self) -> bool {
+        false
+    }
 
     /// Whether operations are being recorded into a graph instead of run. Free unless exposed.
     fn is_capturing(&self) -> bool {

@@ -16,7 +16,7 @@ use crate::registry::Handle;
 use crate::shard::Shard;
 use crate::stream::{Point, Points, Step, Stream, Timeline, drain_before_drivers_exit};
 use crate::sync::{SpinLock, rank};
-use crate::tensor::{Dtype, MemoryNode};
+use crate::tensor::{Dtype, MemoryNode, with_room};
 use crate::trace;
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -30,13 +30,14 @@ pub struct Program {
 impl Program {
     pub fn build(node: Arc<MemoryNode>, language: Language, code: &[u8], options: &str) -> Result<Self> {
         let options = options.trim_start_matches('\u{feff}');
-        let code = node.engine().context.build(language, code, options)?;
+        let code = with_room(|| [node.engine()], || node.engine().context.build(language, code, options))?;
         drain_before_drivers_exit(node.engine().device.framework, Step::Build);
         Ok(Self { code, node })
     }
 
     pub fn kernel(&self, name: &CStr) -> Result<Kernel> {
-        Ok(Kernel::new(self.code.clone().function(name)?, name.to_string_lossy().into(), self.node.clone()))
+        let function = with_room(|| [self.node.engine()], || self.code.clone().function(name))?;
+        Ok(Kernel::new(function, name.to_string_lossy().into(), self.node.clone()))
     }
 }
 
@@ -100,16 +101,20 @@ impl Kernel {
             None => {}
         }
         holds::with_uses(args, &self.node, is_recorded, |uses, has_started| {
-            let launch = |submission: &Submission| {
-                arguments::with_driver_args(submission, args, uses, |args| {
-                    // SAFETY: grid and arguments were checked, the uses keep the memory, and dropping
-                    // the kernel keeps the function.
-                    unsafe { self.function.launch(submission.queue, &grid, args) }
-                        .map_err(refused)
-                        .map(|()| *has_started = true)
-                })
+            let attempt = || {
+                let launch = |submission: &Submission| {
+                    arguments::with_driver_args(submission, args, uses, |args| {
+                        // SAFETY: grid and arguments were checked, the uses keep the memory, and dropping
+                        // the kernel keeps the function.
+                        unsafe { self.function.launch(submission.queue, &grid, args) }
+                            .map_err(refused)
+                            .map(|()| *has_started = true)
+                    })
+                };
+                let result = ordered(uses, on, || engine.submit(on, launch));
+                result.map_err(|error| if *has_started { error.for_good() } else { error })
             };
-            ordered(uses, on, || engine.submit(on, launch))
+            with_room(|| [engine], attempt)
         })
     }
 }

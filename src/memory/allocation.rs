@@ -2,7 +2,7 @@
 
 use super::outcome::Outcome;
 use super::tracker::Tracker;
-use super::{Access, Block, Engine, Pool, Use, aliases};
+use super::{Access, Block, Engine, Location, Pool, Use, aliases};
 use crate::error::Result;
 use crate::framework::{Device, Owner, Place, Space};
 use crate::registry::Handle;
@@ -156,6 +156,11 @@ impl Allocation {
         drop(adopted);
         let writes = tracker.with_company(|company| company.unconfirmed_in(&(0..size)));
         Outcome::check_all(&writes.into_iter().map(|(_, write)| write.outcome).collect::<Vec<_>>())
+    }
+
+    /// None for adopted memory.
+    pub fn location(&self) -> Option<Location> {
+        if let Source::Pool(block) = &self.source { Some(block.location) } else { None }
     }
 
     /// Lets `device` copy to and from this host memory directly, if it can and the memory is ours.

@@ -3,15 +3,26 @@
 //! A free range carries at most one point, which its next owner must wait for. Neighbours whose
 //! points are on two timelines stay apart, as strays, until `merge_strays` learns that one is over.
 
+mod slabs;
+#[cfg(test)]
+mod tests;
+
+pub use slabs::{Extent, IdleSlab};
+
 use crate::framework::ALIGNMENT;
 use crate::stream::{Point, Points};
+use slabs::Slab;
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// Each power of two is cut into 32 bins, so a fit wastes at most 3%.
 const FINE_BITS: u32 = 5;
 const FINE: usize = 1 << FINE_BITS;
-const COARSE: usize = 20;
-pub const LARGEST_SLAB: usize = 1 << 30;
+const COARSE: usize = 28;
+pub const LARGEST_SLAB: usize = u32::MAX as usize * ALIGNMENT;
 const NONE: u32 = u32::MAX;
+/// Marks `Node::bin` of an idle slab. Any use of the slab lists the node anew, which clears the mark.
+const UNUSED: u16 = 1 << 15;
 
 /// Kept small, since with many blocks the time goes into fetching nodes.
 #[derive(Clone, Copy)]
@@ -43,6 +54,10 @@ impl Node {
     #[inline(always)]
     fn is_free(&self) -> bool {
         self.state != State::Taken
+    }
+
+    fn range(&self) -> Range<usize> {
+        self.address..self.address + self.units as usize * ALIGNMENT
     }
 }
 
@@ -117,11 +132,13 @@ pub struct Arena {
     claims: Vec<Claim>,
     spare: u32,
     bins: Bins,
-    /// The first node of each slab. A merge keeps the lower node, so these never change.
-    slabs: Vec<u32>,
+    /// By address.
+    slabs: BTreeMap<usize, Slab>,
     strays: Vec<u32>,
     pub size: usize,
     pub used: usize,
+    /// The heap wants to hear of a free while no more than this is used.
+    pub reports_up_to: usize,
 }
 
 impl Default for Arena {
@@ -132,10 +149,11 @@ impl Default for Arena {
             claims: Vec::new(),
             spare: NONE,
             bins,
-            slabs: Vec::new(),
+            slabs: BTreeMap::new(),
             strays: Vec::new(),
             size: 0,
             used: 0,
+            reports_up_to: usize::MAX,
         }
     }
 }
@@ -173,7 +191,7 @@ impl Arena {
     fn unlist(&mut self, index: u32) {
         let node = &mut self.nodes[index as usize];
         node.state = State::Taken;
-        let (bin, previous, next) = (usize::from(node.bin), node.previous, node.next);
+        let (bin, previous, next) = (usize::from(node.bin & !UNUSED), node.previous, node.next);
         if let Some(next) = self.nodes.get_mut(next as usize) {
             next.previous = previous;
         }
@@ -238,17 +256,6 @@ impl Arena {
         index
     }
 
-    /// `size` is a multiple of `ALIGNMENT`, up to `LARGEST_SLAB`.
-    pub fn add_slab(&mut self, address: usize, size: usize) -> bool {
-        let has_room = self.has_spare_node();
-        if has_room {
-            let first = self.add_range(address, (size / ALIGNMENT) as u32, [NONE; 2], None);
-            self.slabs.push(first);
-            self.size += size;
-        }
-        has_room
-    }
-
     /// `size` is from 1 to `LARGEST_SLAB`.
     #[inline(always)]
     pub fn allocate(&mut self, size: usize) -> Option<Cut> {
@@ -258,6 +265,32 @@ impl Arena {
         if self.nodes.get(index as usize).is_none_or(|node| node.units < units) {
             index = self.bins.heads[self.bins.above(bin)?];
         }
+        self.cut(index, size)
+    }
+
+    /// One of the smallest free ranges that hold `size` bytes and are `accepted`, and its node.
+    pub fn find(
+        &self,
+        size: usize,
+        is_accepted: impl Fn(&Range<usize>) -> bool,
+    ) -> Option<(u32, Range<usize>)> {
+        let first_bin = bin_of(u32::try_from(size.div_ceil(ALIGNMENT)).ok()?);
+        for bin in std::iter::successors(Some(first_bin), |bin| self.bins.above(*bin)) {
+            let mut index = self.bins.heads[bin];
+            while let Some(node) = self.nodes.get(index as usize) {
+                if node.range().len() >= size && is_accepted(&node.range()) {
+                    return Some((index, node.range()));
+                }
+                index = node.next;
+            }
+        }
+        None
+    }
+
+    /// Takes `size` bytes from the start of a free range that holds them.
+    #[inline(always)]
+    pub fn cut(&mut self, index: u32, size: usize) -> Option<Cut> {
+        let units = size.div_ceil(ALIGNMENT) as u32;
         if !self.has_spare_node() {
             return None;
         }
@@ -279,14 +312,14 @@ impl Arena {
         Some(Cut { address, node: index, pending })
     }
 
+    /// Returns the node that the range has become part of.
     #[inline(always)]
-    pub fn free(&mut self, index: u32, pending: Point) {
+    pub fn free(&mut self, index: u32, pending: Point) -> u32 {
         let units = self.nodes[index as usize].units;
         self.used -= units as usize * ALIGNMENT;
-        self.merge_and_list(index, (!pending.is_none()).then_some(Claim { pending, from: 0, to: units }));
+        self.merge_and_list(index, (!pending.is_none()).then_some(Claim { pending, from: 0, to: units }))
     }
 
-    /// Returns the node that the range has become part of.
     #[inline(always)]
     fn merge_and_list(&mut self, mut index: u32, mut claim: Option<Claim>) -> u32 {
         let Node { lower, higher, units, .. } = self.nodes[index as usize];
@@ -350,13 +383,13 @@ impl Arena {
         points
     }
 
-    /// Merges what `over`, points that are done, no longer keeps apart.
-    pub fn merge_strays(&mut self, over: &[Point]) {
+    /// Merges what `over`, points that are done, no longer keeps apart. Gives the nodes that have grown.
+    pub fn merge_strays(&mut self, over: &[Point]) -> Vec<u32> {
         let is_over =
             |point: Point| over.iter().any(|over| over.timeline == point.timeline && over.tick >= point.tick);
         let cleared: Vec<_> = self.around_strays().filter(|index| is_over(self.pending(*index))).collect();
         cleared.into_iter().for_each(|index| self.nodes[index as usize].state = State::Free);
-        let mut strays = std::mem::take(&mut self.strays);
+        let (mut strays, mut grown) = (std::mem::take(&mut self.strays), Vec::new());
         strays.iter().for_each(|index| self.nodes[*index as usize].is_stray = false);
         while let Some(index) = strays.pop() {
             let (node, claim) = (self.nodes[index as usize], self.claim(index));
@@ -366,32 +399,10 @@ impl Arena {
                 // What it merged into may now fit its next neighbour too.
                 if self.nodes[merged as usize].units != node.units {
                     strays.push(merged);
+                    grown.push(merged);
                 }
             }
         }
-    }
-
-    /// Removes the slabs that are wholly free, and gives their addresses and points.
-    pub fn take_idle_slabs(&mut self) -> Vec<(usize, Point)> {
-        let nodes = &self.nodes;
-        let is_idle =
-            |first: &mut u32| nodes[*first as usize].is_free() && nodes[*first as usize].higher == NONE;
-        let idle: Vec<_> = self.slabs.extract_if(.., is_idle).collect();
-        let take = |index| {
-            let pending = self.pending(index);
-            self.unlist(index);
-            let node = &mut self.nodes[index as usize];
-            node.next = std::mem::replace(&mut self.spare, index);
-            self.size -= node.units as usize * ALIGNMENT;
-            (node.address, pending)
-        };
-        let taken = idle.into_iter().map(take).collect();
-        if self.slabs.is_empty() {
-            *self = Self::default();
-        }
-        taken
+        grown
     }
 }
-
-#[cfg(test)]
-mod tests;

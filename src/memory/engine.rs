@@ -176,15 +176,11 @@ impl Engine {
         self.context.finish_releases();
     }
 
-    pub(super) fn trim_pools(&self, wait_mode: WaitMode) {
-        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
-        pools.iter().for_each(|pool| pool.release_idle(wait_mode));
-    }
-
-    /// Returns all idle memory on the device to the driver, for a pool that it refused.
-    pub(super) fn trim_all(&self) {
+    /// Returns all idle memory on the device to the driver, which has refused something.
+    pub fn return_all_idle(&self) {
         self.context.finish_releases();
-        self.trim_pools(WaitMode::Wait);
+        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
+        pools.iter().for_each(|pool| pool.return_idle(WaitMode::Wait));
         self.release_idle(WaitMode::Wait);
     }
 }

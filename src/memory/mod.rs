@@ -7,6 +7,9 @@
 mod aliases;
 mod allocation;
 mod arena;
+mod decay;
+mod deferred;
+mod demand;
 mod engine;
 mod graph;
 mod heap;
@@ -16,6 +19,7 @@ mod outcome;
 mod owners;
 mod pool;
 mod raw_use;
+mod sizes;
 mod store;
 mod submission;
 mod tracker;
@@ -23,6 +27,7 @@ mod zeroing;
 
 pub use allocation::{Allocation, Anchorage, Release, View};
 pub use engine::{Engine, EngineState};
+pub use heap::{Location, Policy, Shortfall};
 pub use ordering::{Access, Use, conflicts, ordered, ordered_job};
 pub use owners::Ownership;
 pub use pool::{Block, Pool, PoolOwner, Request, Stats};

@@ -7,7 +7,7 @@ use super::outcome::{BackgroundWrite, Outcome};
 use super::owners::Partner;
 use super::tracker::Tracker;
 use super::{Allocation, aliases, graph};
-use crate::error::{Result, catch_panic};
+use crate::error::{Error, Result, catch_panic};
 use crate::framework::{Fence, Framework, Place, retry_wait};
 use crate::registry::Handle;
 use crate::stream::{Point, Points, Timeline, Visit};
@@ -249,7 +249,7 @@ pub fn ordered<R>(uses: &[Use], on: Option<&Timeline>, work: impl FnOnce() -> Re
     let checked = if is_checked { dependencies.queue_check(uses, timeline) } else { Ok(()) };
     // Also after a failure, which may have left a part of the work in the queue.
     let recorded = dependencies.record(uses, timeline);
-    result.and_then(|value| checked.and(recorded).map(|()| value))
+    result.and_then(|value| checked.and(recorded).map(|()| value).map_err(Error::for_good))
 }
 
 /// Runs `job` in order on the thread of the native timeline `on`. The job gets the outcome of its

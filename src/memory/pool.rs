@@ -5,13 +5,15 @@
 #![allow(unsafe_code)]
 
 use super::Engine;
+use super::decay::Watch;
 use super::heap::{Heap, Location, Policy, Suballocation, WaitMode};
 use super::ledger::Ledger;
 use crate::error::{Result, Status};
-use crate::framework::{Device, Framework, Place, Space};
+use crate::framework::{Device, Place, Space};
 use crate::shard::Shard;
 use crate::stream::{Point, Points, StreamSet};
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,6 +23,8 @@ pub struct Request {
     pub size: usize,
     pub space: Space,
     pub is_zeroed: bool,
+    /// It is for a tensor's replica, which can be moved or evicted.
+    pub is_movable: bool,
 }
 
 #[derive(Default)]
@@ -35,9 +39,8 @@ pub struct Stats {
 }
 
 pub struct Pool {
-    on_device: Heap,
-    /// None where the device's memory is host memory already.
-    pinned: Option<Box<Heap>>,
+    pub on_device: Heap,
+    pinned: Box<Heap>,
     ledger: Ledger,
     pub streams: Arc<StreamSet>,
     pub engine: Arc<Engine>,
@@ -46,27 +49,24 @@ pub struct Pool {
 impl Pool {
     #[inline(always)]
     fn heap(&self, space: Space) -> &Heap {
-        match (space, &self.pinned) {
-            (Space::Pinned, Some(pinned)) => pinned,
-            _ => &self.on_device,
-        }
+        if space == Space::Pinned { &self.pinned } else { &self.on_device }
     }
 
-    fn heaps(&self) -> impl Iterator<Item = &Heap> {
-        self.pinned.as_deref().into_iter().chain([&self.on_device])
+    fn heaps(&self) -> [&Heap; 2] {
+        [&self.pinned, &self.on_device]
     }
 
-    /// The largest device allocation that could ever succeed.
-    pub fn capacity(&self) -> usize {
-        self.on_device.capacity()
+    pub(super) fn return_idle(&self, wait_mode: WaitMode) {
+        self.heaps().iter().for_each(|heap| heap.return_idle(wait_mode));
     }
 
-    pub(super) fn release_idle(&self, wait_mode: WaitMode) {
-        self.heaps().for_each(|heap| heap.trim(wait_mode));
+    /// One tick of the decay thread. True if there is memory left to watch.
+    pub(super) fn decay(&self) -> bool {
+        self.pinned.decay() | self.on_device.decay() | self.engine.scratch.decay()
     }
 
     pub fn trim(&self) {
-        self.release_idle(WaitMode::Wait);
+        self.heaps().iter().for_each(|heap| heap.trim(WaitMode::Wait));
         self.streams.sweep();
     }
 
@@ -95,28 +95,31 @@ impl Pool {
 }
 
 /// The only way to allocate from a pool.
-pub struct PoolOwner(Arc<Pool>);
+pub struct PoolOwner {
+    pool: Arc<Pool>,
+    _watch: Watch,
+}
 
 impl PoolOwner {
-    pub fn new(engine: Arc<Engine>, limit: Option<usize>) -> Self {
-        let heap = |space, limit| Heap::new(engine.context.clone(), space, Policy::Growing { limit });
-        let pinned =
-            (engine.device.framework != Framework::Native).then(|| Box::new(heap(Space::Pinned, None)));
-        let on_device = heap(Space::Device, limit);
+    /// A limit in `policy` is for the device's memory alone.
+    pub fn new(engine: Arc<Engine>, policy: Policy) -> Self {
+        let heap = |space, policy| Heap::new(engine.context.clone(), space, policy);
+        let (on_device, pinned) =
+            (heap(Space::Device, policy), heap(Space::Pinned, policy.unlimited()).into());
         let pool =
             Arc::new(Pool { on_device, pinned, ledger: Ledger::default(), streams: Arc::default(), engine });
         pool.engine.add_pool(&pool);
-        Self(pool)
+        Self { _watch: Watch::new(pool.clone()), pool }
     }
 
     pub fn share(&self) -> Arc<Pool> {
-        self.0.clone()
+        self.pool.clone()
     }
 
     #[inline(always)]
     fn block(&self, request: Request, suballocation: Suballocation, tally: usize) -> Block {
         Block {
-            pool: NonNull::new(Arc::as_ptr(&self.0).cast_mut()).expect("an Arc is not null"),
+            pool: NonNull::new(Arc::as_ptr(&self.pool).cast_mut()).expect("an Arc is not null"),
             size: request.size,
             pending: suballocation.pending,
             location: suballocation.location,
@@ -142,21 +145,28 @@ impl PoolOwner {
         let suballocation = if size == 0 {
             Suballocation { location: Location::NOWHERE, pending: Point::NONE, is_zeroed: true }
         } else {
-            heap.allocate(size, WaitMode::Wait).or_else(|error| {
-                if error.status() != Status::OutOfMemory || !heap.is_within_limit(size) {
+            let allocate = || heap.allocate(size, request.is_movable, WaitMode::Wait);
+            allocate().or_else(|error| {
+                if error.status() != Status::OutOfMemory || size > heap.capacity() || heap.is_over_limit(size)
+                {
                     return Err(error);
                 }
                 // The driver is full, perhaps of what others on this device have cached.
-                self.engine.trim_all();
-                heap.allocate(size, WaitMode::Wait)
+                self.engine.return_all_idle();
+                allocate()
             })?
         };
         Ok(self.block(request, suballocation, self.ledger.add_and_deal(size)))
     }
 
-    /// Whether only the driver, and not the limit, can have refused `size` device bytes.
-    pub fn is_within_limit(&self, size: usize) -> bool {
-        self.on_device.is_within_limit(size)
+    /// See `Heap::allocate_elsewhere`.
+    pub fn allocate_elsewhere(
+        &self,
+        request: Request,
+        is_accepted: impl Fn(&Range<usize>) -> bool,
+    ) -> Option<Block> {
+        let suballocation = self.on_device.allocate_elsewhere(request.size, is_accepted)?;
+        Some(self.block(request, suballocation, self.ledger.add_and_deal(request.size)))
     }
 }
 
@@ -164,7 +174,7 @@ impl std::ops::Deref for PoolOwner {
     type Target = Pool;
     #[inline(always)]
     fn deref(&self) -> &Pool {
-        &self.0
+        &self.pool
     }
 }
 
@@ -174,8 +184,8 @@ impl Drop for PoolOwner {
             tally.is_closed = true;
             (0..tally.count).for_each(|_| std::mem::forget(self.share()));
         });
-        self.release_idle(WaitMode::Poll);
-        self.engine.remove_pool(&self.0);
+        self.return_idle(WaitMode::Poll);
+        self.engine.remove_pool(&self.pool);
     }
 }
 
@@ -185,7 +195,7 @@ pub struct Block {
     pub size: usize,
     /// What an earlier owner left running on it, or open raw use by this one.
     pub pending: Point,
-    location: Location,
+    pub(super) location: Location,
     /// The shard whose tally counts it.
     tally: u8,
     pub space: Space,
@@ -250,7 +260,7 @@ impl Block {
         }
         if pool.ledger.remove(&mut Shard::lock(self.tally.into()), self.size) {
             // Nothing will be allocated here again.
-            heap.trim(WaitMode::Poll);
+            heap.return_idle(WaitMode::Poll);
             // SAFETY: the owner left one reference for this block.
             unsafe { Arc::decrement_strong_count(self.pool.as_ptr()) };
         }

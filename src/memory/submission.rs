@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::heap::{Heap, Location, WaitMode};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::framework::{Buffer, Device, Framework, Pace, Place, Queue, Space, native, retry_wait};
 use crate::stream::{Point, Points, Timeline};
 use crate::sync::assert_may_block;
@@ -56,6 +56,15 @@ impl Engine {
         Ok(Box::new(SpareQueue { queue: self.context.new_queue(Pace::Foreground)?, buffer: OnceCell::new() }))
     }
 
+    /// Makes sure of a spare queue. A full device may have none to give, and eviction needs one.
+    pub fn prepare_spare_queue(&self) -> Result {
+        if self.device.framework != Framework::Native {
+            let spare = self.take_spare_queue()?;
+            self.spare_queues.lock().push(spare);
+        }
+        Ok(())
+    }
+
     /// Runs `work` on `timeline`, which is this engine's; without one, on a spare queue to its end.
     #[inline(always)]
     pub fn submit<R>(
@@ -85,7 +94,7 @@ impl Engine {
         if let Some(queue) = spare {
             self.spare_queues.lock().push(queue);
         }
-        result.and_then(|value| finished.map(|()| value))
+        result.and_then(|value| finished.map(|()| value).map_err(Error::for_good))
     }
 }
 
@@ -112,8 +121,8 @@ impl Submission<'_> {
     /// Never waits for other streams, which may themselves be waiting for this submission.
     fn lease(&self, space: Space, size: usize) -> Result<Place> {
         let heap = self.engine.heap(space);
-        let location = match heap.allocate(size, WaitMode::Poll) {
-            Err(_) if self.wait_for_own_work() => heap.allocate(size, WaitMode::Poll),
+        let location = match heap.allocate(size, false, WaitMode::Poll) {
+            Err(_) if self.wait_for_own_work() => heap.allocate(size, false, WaitMode::Poll),
             result => result,
         }?
         .location;
@@ -139,11 +148,7 @@ impl Submission<'_> {
         if scratch.deferred_bytes() > PENDING_SCRATCH {
             self.wait_for_own_work();
         }
-        self.lease(Space::Device, size).or_else(|_| {
-            self.engine.trim_pools(WaitMode::Poll);
-            self.engine.context.finish_releases();
-            self.lease(Space::Device, size)
-        })
+        self.lease(Space::Device, size)
     }
 
     /// Pinned memory for as long as `scratch`, if any is left.

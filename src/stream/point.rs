@@ -54,6 +54,17 @@ impl Point {
         TIMELINES.find(self.timeline).is_none_or(|timeline| timeline.has_reached(self.tick).unwrap_or(false))
     }
 
+    /// `is_over` for the library's own threads. It queues nothing on a stream that the program may
+    /// capture, and so may miss that the work is over.
+    pub fn is_seen_to_be_over(self) -> bool {
+        TIMELINES.find(self.timeline).is_none_or(|timeline| timeline.is_seen_to_have_reached(self.tick))
+    }
+
+    /// Has the context's own thread wait for the whole device, after which the point is seen to be over.
+    pub fn settle_in_background(self) {
+        TIMELINES.find(self.timeline).inspect(|timeline| timeline.finish_in_background());
+    }
+
     /// None if its work is done.
     pub fn framework(self) -> Option<Framework> {
         TIMELINES.peek(self.timeline, &Shard::mine()).map(|timeline| timeline.context().device().framework)

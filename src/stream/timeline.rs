@@ -6,7 +6,7 @@
 
 use super::Point;
 use crate::error::Result;
-use crate::framework::{Context, Fence, Framework, Queue, retry_wait};
+use crate::framework::{Context, Fence, Framework, Haste, Queue, on_drop, retry_wait};
 use crate::registry::{Handle, Kind, SharedRegistry};
 use crate::shard::Shard;
 use crate::sync::{AtomicU64, Mutex, SpinLock, rank};
@@ -55,6 +55,8 @@ pub struct Timeline {
     is_watched: AtomicBool,
     /// Operations since someone last had to wait for one.
     unheeded: AtomicUsize,
+    /// `finish_in_background` is under way.
+    is_finishing: AtomicBool,
     siblings: Arc<AtomicUsize>,
     marks: Mutex<Marks, { rank::TIMELINE }>,
     /// Points of other timelines that this one has waited for, and at which tick of its own.
@@ -84,6 +86,7 @@ impl Timeline {
                 done: AtomicU64::new(0),
                 is_watched: false.into(),
                 unheeded: 0.into(),
+                is_finishing: false.into(),
                 siblings,
                 marks: Mutex::default(),
                 waits: SpinLock::default(),
@@ -263,6 +266,33 @@ impl Timeline {
             self.done.fetch_max(tick, SeqCst);
         }
         Ok(is_done)
+    }
+
+    pub(super) fn is_seen_to_have_reached(&self, tick: u64) -> bool {
+        let has_fence = self.marks.lock().fences.back().is_some_and(|mark| mark.0 >= tick);
+        if has_fence || !self.queue.is_exposed() {
+            self.has_reached(tick).unwrap_or(false)
+        } else {
+            self.done() >= tick
+        }
+    }
+
+    pub(super) fn finish_in_background(&self) {
+        let Some(whole_device) = self.context.whole_device_queue() else { return };
+        if self.is_finishing.swap(true, SeqCst) {
+            return;
+        }
+        let (handle, tick) = (self.handle, self.advance());
+        let finish = move || {
+            // Work that has failed runs no more.
+            let _ = retry_wait(|| whole_device.finish());
+            if let Some(timeline) = Self::find(handle) {
+                timeline.done.fetch_max(tick, SeqCst);
+                timeline.is_finishing.store(false, SeqCst);
+            }
+        };
+        self.context.release_later(on_drop(finish), 0);
+        self.context.hasten_releases(Haste::Start);
     }
 
     pub(super) fn wait(&self, tick: u64) -> Result {

@@ -1,127 +1,46 @@
-//! Choosing which replicas leave a node, and seeing them off.
+//! Seeing replicas off: to the host, or to another place on their node.
 
-use super::moves::{MoveMode, ReplicaMemory, request_for};
-use super::state::{Eviction, PARKED, ReplicaId, Target, Verdict};
+use super::moves::{MoveMode, Purpose, ReplicaMemory, request_for};
+use super::order::Victim;
+use super::state::{Eviction, ReplicaId, Step, Target};
 use super::storage::{Executor, Storage};
 use super::{MemoryNode, Tensor};
 use crate::error::Result;
-use crate::sync::{SpinLock, rank};
 use crate::trace;
-use std::collections::BTreeMap;
-use std::ops::Bound::{self, Excluded, Unbounded};
+use rangemap::RangeSet;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Weak};
-
-/// So many of the oldest replicas that queued work still uses are looked at anew by every eviction.
-const LOOK_AHEAD: usize = 8;
+use std::sync::Arc;
 
 const ALL: Range<usize> = 0..usize::MAX;
 
-/// When a replica was last known to be used, then its storage's address and its id.
-type Listing = (u64, usize, ReplicaId);
-
-/// A node's replicas, least recently used first.
-#[derive(Default)]
-pub struct EvictionOrder {
-    listed: SpinLock<BTreeMap<Listing, Weak<Storage>>, { rank::EVICTION_ORDER }>,
-    /// The latest replica behind those that was found in use. Searches go on from it, to stay linear.
-    searched_to: SpinLock<Listing>,
-    /// Replicas that are unlisted, and whose memory is about to return to the pool.
-    returning: AtomicUsize,
-}
-
-impl EvictionOrder {
-    pub fn replicas(&self) -> Vec<(Arc<Storage>, ReplicaId)> {
-        let listed = self.listed.lock();
-        listed.iter().filter_map(|(listing, storage)| Some((storage.upgrade()?, listing.2))).collect()
+impl Victim {
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage)
+            && (self.replica, self.address) == (other.replica, other.address)
     }
 
-    fn next_after(&self, cursor: Bound<Listing>) -> Option<(Listing, Weak<Storage>)> {
-        let listed = self.listed.lock();
-        let (listing, storage) = listed.range((cursor, Unbounded)).next()?;
-        (listing.0 != PARKED).then(|| (*listing, storage.clone()))
-    }
-}
-
-/// The memory of a removed replica. Dropping it gives that back to the pool.
-pub struct Unlisted(Option<ReplicaMemory>);
-
-impl ReplicaMemory {
-    pub fn unlist(self, storage: &Arc<Storage>, replica: ReplicaId, from: u64) -> Unlisted {
-        self.node.order.returning.fetch_add(1, SeqCst);
-        self.node.order.listed.lock().remove(&(from, Arc::as_ptr(storage) as usize, replica));
-        Unlisted(Some(self))
-    }
-}
-
-impl Drop for Unlisted {
-    fn drop(&mut self) {
-        if let Some(ReplicaMemory { allocation, node }) = self.0.take() {
-            drop(allocation);
-            node.order.returning.fetch_sub(1, SeqCst);
-        }
-    }
-}
-
-impl MemoryNode {
-    pub(super) fn list(&self, storage: &Arc<Storage>, replica: ReplicaId, from: Option<u64>, to: u64) {
-        let (mut listed, address) = (self.order.listed.lock(), Arc::as_ptr(storage) as usize);
-        let moved = from.and_then(|from| listed.remove(&(from, address, replica)));
-        listed.insert((to, address, replica), moved.unwrap_or_else(|| Arc::downgrade(storage)));
+    /// False if it must stay.
+    pub fn evict(&self, node: &Arc<MemoryNode>, waits: bool) -> Result<bool> {
+        self.storage.evict(self.replica, &ALL, node, MoveMode::Queued(node), waits)
     }
 
-    /// Evicts the least recently used replica that is not on loan, and waits only if none is idle.
-    /// False if there is no room to be made.
-    pub(super) fn evict_one(self: &Arc<Self>) -> Result<bool> {
-        if self.commit_finished_jobs() {
-            return Ok(true);
-        }
-        let mut failure = None;
-        let mut evict = |storage: &Arc<Storage>, replica, waits| {
-            // The first try may be what finds out that background work has spoiled some bytes.
-            let evict = || storage.evict(replica, &ALL, self, MoveMode::Queued(self), waits);
-            let result = evict().or_else(|_| evict());
-            // A replica that cannot be saved must not keep the others from leaving.
-            result.map_err(|error| failure = Some(error)).unwrap_or(false)
-        };
-        // Those that queued work still uses, and those that another thread is moving.
-        let (mut working, mut moving, mut cursor) = (Vec::new(), Vec::new(), Unbounded);
-        // Where eviction goes into the device's queue, a busy victim makes nobody wait.
-        let is_queued = self.engine().device.traits.pins_in_place;
-        while (working.len() < LOOK_AHEAD || !is_queued)
-            && let Some((listing @ (listed_at, _, replica), storage)) = self.order.next_after(cursor)
-        {
-            cursor = Excluded(listing);
-            let Some(storage) = storage.upgrade() else { continue };
-            let is_idle =
-                match storage.with_state(|state| state.judge_victim(replica, self.describe(), listed_at)) {
-                    Verdict::Moved => continue,
-                    Verdict::Busy => None,
-                    Verdict::Evictable(memory) => Some(memory.allocation.is_idle()),
-                };
-            match is_idle {
-                Some(true) if evict(&storage, replica, false) => return Ok(true),
-                Some(false) if working.len() == LOOK_AHEAD => *self.order.searched_to.lock() = listing,
-                Some(false) => {
-                    working.push((storage, replica));
-                    if working.len() == LOOK_AHEAD {
-                        cursor = Excluded(listing.max(*self.order.searched_to.lock()));
-                    }
-                }
-                _ => moving.push((storage, replica)),
-            }
-        }
-        if working.iter().chain(&moving).any(|(storage, replica)| evict(storage, *replica, true)) {
-            return Ok(true);
-        }
-        let was_missed =
-            working.is_empty() && moving.is_empty() && self.order.next_after(Unbounded).is_some();
-        if was_missed || self.order.returning.load(SeqCst) > 0 {
-            std::thread::yield_now();
-            return Ok(true);
-        }
-        failure.map_or(Ok(false), Err)
+    /// Moves it to a free range of the pool that is outside `avoided`. False if that was not done.
+    pub fn relocate(&self, node: &Arc<MemoryNode>, avoided: &RangeSet<usize>) -> bool {
+        let (storage, place, _transit) = (&self.storage, node.describe(), node.order.transit());
+        let range = storage.with_state(|state| state.range_worth_moving(self.replica, place));
+        let block = range.as_ref().and_then(|range| {
+            node.pool.allocate_elsewhere(request_for(range), |free| !avoided.overlaps(free))
+        });
+        let Some((range, block)) = range.zip(block) else { return false };
+        let _span = trace::span("relocate", self.size, || format!("move within {}", node.engine().device));
+        let (memory, mut has_begun) = (ReplicaMemory::of_block(block, node, storage, &range), false);
+        let executor =
+            Executor { mode: MoveMode::Queued(node), purpose: Purpose::Relocation, ..Executor::BLOCKING };
+        let moved = storage.run(&executor, |state, _| {
+            let is_first = !std::mem::replace(&mut has_begun, true);
+            Ok(if is_first { state.plan_relocation(self.replica, &range, &memory) } else { Step::Done(true) })
+        });
+        matches!(moved, Ok(Some(true)))
     }
 }
 
@@ -140,7 +59,7 @@ impl Storage {
         let target = if is_queued { Target::Spill } else { Target::Host };
         let eviction = Eviction { replica, node: node.describe(), range: range.clone(), target };
         let allocate = |range: &Range<usize>| self.allocate_on(node.spill(), range);
-        let executor = Executor { mode, waits, allocate: &allocate, evicts_from: Some(node) };
+        let executor = Executor { mode, waits, allocate: &allocate, purpose: Purpose::Eviction(node) };
         let has_left = self.run(&executor, |state, turn| state.plan_eviction(&eviction, turn));
         Ok(has_left.map_err(|error| error.during("evicting a tensor"))?.unwrap_or(waits))
     }

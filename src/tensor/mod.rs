@@ -9,11 +9,15 @@ mod eviction;
 mod loan;
 mod moves;
 mod node;
+mod order;
+mod room;
+mod shortage;
 mod state;
 mod storage;
 
 pub use loan::{LaunchLoan, Loan};
 pub use node::MemoryNode;
+pub use shortage::{ShortageHook, with_room};
 
 use crate::error::Result;
 use crate::intervals::{covers, hull, overlap};
@@ -133,6 +137,13 @@ impl Tensor {
     /// Takes an import's producer at its word that it leaves these bytes alone.
     pub fn make_exclusive(&self) -> Result {
         self.storage.make_exclusive(&self.range)
+    }
+
+    /// Has these bytes evicted only when nothing else is left.
+    pub fn keep(&self) {
+        if !self.range.is_empty() {
+            self.storage.with_state(|state| state.keep(&self.range));
+        }
     }
 
     /// Keeps its replicas on `node` from being the next to be evicted.

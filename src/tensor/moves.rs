@@ -22,7 +22,7 @@ pub struct ReplicaMemory {
 }
 
 pub fn request_for(range: &Range<usize>) -> Request {
-    Request { size: range.len(), space: Space::Device, is_zeroed: false }
+    Request { size: range.len(), space: Space::Device, is_zeroed: false, is_movable: true }
 }
 
 impl ReplicaMemory {
@@ -59,8 +59,8 @@ impl Memory for ReplicaMemory {
     }
 
     #[inline]
-    fn tick(&self) -> u64 {
-        self.node.tick()
+    fn tick(&self, last_used: u64) -> (u64, u64) {
+        self.node.order.tick(last_used)
     }
 
     #[inline]
@@ -77,6 +77,14 @@ pub enum MoveMode<'a> {
     Queued(&'a MemoryNode),
     /// In a device's queue if they can be, else on a thread.
     Background(&'a MemoryNode),
+}
+
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Request,
+    /// From this node.
+    Eviction(&'a MemoryNode),
+    Relocation,
 }
 
 /// Moves on a thread. Unlike those in a device's queue they may fail while the device lives on, so
@@ -129,11 +137,11 @@ fn open<'a>(stream: &'a OnceCell<Stream>, engine: &Engine, node: &MemoryNode) ->
 pub fn execute(
     moves: Vec<Move<ReplicaMemory>>,
     mode: MoveMode,
-    evicts_from: Option<&MemoryNode>,
+    purpose: Purpose,
 ) -> Result<Option<Background>> {
     let mut background = None;
-    let moves =
-        if evicts_from.is_some() { moves.into_iter().flat_map(unspoiled_parts).collect() } else { moves };
+    let is_request = matches!(purpose, Purpose::Request);
+    let moves = if is_request { moves } else { moves.into_iter().flat_map(unspoiled_parts).collect() };
     for Move { to: (to, at), from, size } in moves {
         let destination = to.bytes(at, size, Access::Discard);
         match (from, mode) {
@@ -154,7 +162,9 @@ pub fn execute(
                 start_copy(uses, node, std::ptr::eq(&*to.node, node), on_thread)?;
             }
         }
-        evicts_from.inspect(|node| _ = node.evicted_bytes.fetch_add(size as u64, Relaxed));
+        if let Purpose::Eviction(node) = purpose {
+            node.evicted_bytes.fetch_add(size as u64, Relaxed);
+        }
     }
     Ok(background)
 }
@@ -181,13 +191,14 @@ fn start_copy(
     on_thread: Option<&mut Option<Background>>,
 ) -> Result {
     let (index, streams) = (stream_index(&uses), &node.streams);
-    let stream = open(
-        if is_inbound { &streams.inbound[index] } else { &streams.outbound[index] },
-        node.engine(),
-        node,
-    )?;
+    let stream = if is_inbound { &streams.inbound[index] } else { &streams.outbound[index] };
     let [destination, source] = uses.map(Side::of);
     let copy = Transfer::new(destination, source);
+    let stream = match open(stream, node.engine(), node) {
+        // A full device has no room for another stream until this move has made some.
+        Err(error) if error.refused_bytes().is_some() => return copy.start(None),
+        stream => stream?,
+    };
     if copy.is_prompt_on(stream.timeline()) {
         return copy.start(Some(stream));
     }

@@ -1,19 +1,20 @@
 //! One backend's memory on one device: a pool that makes room by evicting tensors.
 
-use super::eviction::EvictionOrder;
 use super::moves::{Background, MoveStreams};
+use super::order::EvictionOrder;
+use super::shortage::ShortageHook;
 use super::state::{JobId, Node, NodeKind};
 use super::storage::Storage;
-use crate::error::{Result, Status};
-use crate::framework::{Framework, Space};
-use crate::memory::{Block, Engine, PoolOwner, Request};
+use crate::error::Result;
+use crate::framework::Framework;
+use crate::memory::{Engine, Policy, PoolOwner};
 use crate::stream::Stream;
 use crate::sync::{Mutex, rank};
 use crate::sys::process::PerProcess;
 use crate::sys::stack::with_usual_room;
 use once_cell::sync::OnceCell;
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 
@@ -22,7 +23,7 @@ type BackgroundJob = (Weak<Storage>, JobId, Background);
 
 pub struct MemoryNode {
     pub(super) order: EvictionOrder,
-    clock: AtomicU64,
+    pub(super) hook: Arc<ShortageHook>,
     /// No backend names it any more.
     is_orphaned: AtomicBool,
     /// Its context is the caller's, who may destroy it once the backend is freed.
@@ -42,20 +43,26 @@ type Nodes = Vec<(usize, Weak<MemoryNode>)>;
 static NODES: PerProcess<Mutex<Nodes, { rank::CATALOG }>> = PerProcess::new();
 
 impl MemoryNode {
-    pub fn new(engine: Arc<Engine>, limit: Option<usize>, is_borrowed: bool) -> Arc<Self> {
+    pub fn new(engine: Arc<Engine>, policy: Policy, hook: Arc<ShortageHook>, is_borrowed: bool) -> Arc<Self> {
         let kind =
             if engine.device.framework == Framework::Native { NodeKind::Host } else { NodeKind::Device };
-        let node = Self::build(engine, limit, kind, is_borrowed);
+        let node = Self::build(engine, policy, hook, kind, is_borrowed);
         let mut nodes = NODES.get().lock();
         nodes.retain(|(_, node)| node.strong_count() > 0);
         nodes.push((Arc::as_ptr(node.engine()) as usize, Arc::downgrade(&node)));
         node
     }
 
-    fn build(engine: Arc<Engine>, limit: Option<usize>, kind: NodeKind, is_borrowed: bool) -> Arc<Self> {
+    fn build(
+        engine: Arc<Engine>,
+        policy: Policy,
+        hook: Arc<ShortageHook>,
+        kind: NodeKind,
+        is_borrowed: bool,
+    ) -> Arc<Self> {
         Arc::new(Self {
             order: EvictionOrder::default(),
-            clock: 0.into(),
+            hook,
             is_orphaned: false.into(),
             is_borrowed,
             kind,
@@ -63,7 +70,7 @@ impl MemoryNode {
             background_jobs: Mutex::default(),
             spill: OnceCell::new(),
             streams: MoveStreams::default(),
-            pool: with_usual_room(|| PoolOwner::new(engine, limit)),
+            pool: with_usual_room(|| PoolOwner::new(engine, policy)),
         })
     }
 
@@ -98,14 +105,6 @@ impl MemoryNode {
         Node { id: self.id(), kind: self.kind, hardware }
     }
 
-    /// Threads that race may get the same time, which only blurs the order of eviction.
-    #[inline]
-    pub(super) fn tick(&self) -> u64 {
-        let now = self.clock.load(Relaxed) + 1;
-        self.clock.store(now, Relaxed);
-        now
-    }
-
     #[inline]
     pub(super) fn is_orphaned(&self) -> bool {
         self.is_orphaned.load(SeqCst)
@@ -113,7 +112,10 @@ impl MemoryNode {
 
     /// Host memory for this node's tensors, outside its limit.
     pub(super) fn spill(&self) -> &Arc<Self> {
-        self.spill.get_or_init(|| Self::build(Engine::native().clone(), None, NodeKind::Spill, false))
+        let policy = Policy::Growing { limit: None };
+        self.spill.get_or_init(|| {
+            Self::build(Engine::native().clone(), policy, Arc::default(), NodeKind::Spill, false)
+        })
     }
 
     pub(super) fn note_background_job(&self, storage: &Arc<Storage>, id: JobId, background: Background) {
@@ -140,35 +142,16 @@ impl MemoryNode {
         self.commit_jobs(Background::is_over)
     }
 
-    pub fn allocate(self: &Arc<Self>, request: Request) -> Result<Block> {
-        let may_fit = request.space == Space::Device && request.size <= self.pool.capacity();
-        loop {
-            match self.pool.allocate(request) {
-                Err(error) if error.status() == Status::OutOfMemory && may_fit => {}
-                result => return result,
-            }
-            if !self.make_room(request.size)? {
-                // Another thread may have evicted the last replica meanwhile.
-                return self.pool.allocate(request);
-            }
-        }
+    /// Those of every backend on the engine.
+    pub(super) fn all_on(engine: &Arc<Engine>) -> Vec<Arc<Self>> {
+        let (engine, nodes) = (Arc::as_ptr(engine) as usize, NODES.get().lock().clone());
+        nodes.iter().filter(|node| node.0 == engine).filter_map(|node| node.1.upgrade()).collect()
     }
 
-    /// Evicts one replica: this node's, or if the device itself is full, another's on it.
-    fn make_room(self: &Arc<Self>, size: usize) -> Result<bool> {
-        if self.evict_one()? {
-            return Ok(true);
-        }
-        if self.engine().device.traits.shares_host_memory || !self.pool.is_within_limit(size) {
-            return Ok(false);
-        }
-        let (engine, nodes) = (Arc::as_ptr(self.engine()) as usize, NODES.get().lock().clone());
-        for neighbour in nodes.iter().filter(|node| node.0 == engine).filter_map(|node| node.1.upgrade()) {
-            if neighbour.evict_one()? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    pub(super) fn neighbours(&self) -> Vec<Arc<Self>> {
+        let mut nodes = Self::all_on(self.engine());
+        nodes.retain(|node| node.id() != self.id());
+        nodes
     }
 
     pub fn synchronize(self: &Arc<Self>) -> Result {

@@ -1,8 +1,8 @@
 //! The lock around a tensor's state, and the loop that takes a request from plan to commit.
 
-use super::MemoryNode;
-use super::moves::{self, Background, MoveMode, ReplicaMemory};
+use super::moves::{self, Background, MoveMode, Purpose, ReplicaMemory};
 use super::state::{Event, JobId, ReplicaId, Request, Step, Turn};
+use super::{MemoryNode, with_room};
 use crate::error::{Result, catch_panic};
 use crate::framework::retry_wait;
 use crate::memory::{Allocation, Ownership};
@@ -42,8 +42,7 @@ pub struct Executor<'a> {
     /// Whether to wait for other threads' work on the same bytes, or to give up.
     pub waits: bool,
     pub allocate: &'a dyn Fn(&Range<usize>) -> Result<ReplicaMemory>,
-    /// The node that the moves evict from, if they do.
-    pub evicts_from: Option<&'a MemoryNode>,
+    pub purpose: Purpose<'a>,
 }
 
 impl Executor<'_> {
@@ -52,7 +51,7 @@ impl Executor<'_> {
         mode: MoveMode::Blocking,
         waits: true,
         allocate: &|_| Err(error!(Internal, "the plan asked for a replica")),
-        evicts_from: None,
+        purpose: Purpose::Request,
     };
 }
 
@@ -129,7 +128,7 @@ impl Storage {
         let (mut removed, mut has_progress) = (Vec::new(), false);
         for event in state.take_events() {
             match event {
-                Event::Listed { memory, replica, from, to } => memory.node.list(self, replica, from, to),
+                Event::Listed { memory, replica, from, to } => memory.list(self, replica, from, to),
                 Event::Removed { memory, replica, from } => removed.push(memory.unlist(self, replica, from)),
                 Event::Progress => has_progress = true,
             }
@@ -183,7 +182,7 @@ impl Storage {
                 Ok(Step::Run(job)) => {
                     self.unlock(state);
                     let mode = if job.moves_loans { MoveMode::Blocking } else { executor.mode };
-                    let outcome = catch_panic(|| moves::execute(job.moves, mode, executor.evicts_from));
+                    let outcome = catch_panic(|| moves::execute(job.moves, mode, executor.purpose));
                     if let (Ok(Some(background)), MoveMode::Background(node)) = (&outcome, mode) {
                         self.with_state(|state| state.detach(&job.id, background.clone()));
                         node.note_background_job(self, job.id, background.clone());
@@ -227,13 +226,17 @@ impl Storage {
         grant: impl Fn(&mut State, ReplicaId) -> R,
     ) -> Result<Option<R>> {
         let allocate = |range: &Range<usize>| {
+            if let Some(history) = self.with_state(|state| state.history_of_evicted(node.describe(), range)) {
+                node.order.note_return(history.period_until(node.order.now() + 1));
+            }
             self.compact(range, node);
             Ok(ReplicaMemory::of_block(node.allocate(moves::request_for(range))?, node, self, range))
         };
         let executor = Executor { mode, allocate: &allocate, ..Executor::BLOCKING };
-        self.run(&executor, |state, turn| {
+        let plan = |state: &mut State, turn| {
             Ok(state.plan_access(request, turn)?.map(|replica| grant(state, replica)))
-        })
+        };
+        with_room(|| [node.engine()], || self.run(&executor, plan))
     }
 
     /// Runs a plan that brings bytes back to their owner. Nothing else would, so it is tried again.

@@ -2,7 +2,7 @@
 //! The two sides of each have one extent, and are not empty.
 
 use super::span::Span;
-use crate::error::{Result, Status};
+use crate::error::{Error, Result, Status};
 use crate::framework::Layout;
 use crate::memory::{Engine, Submission};
 
@@ -105,8 +105,11 @@ fn copy_through_scratch(submission: &Submission, dst: Span, src: Span) -> Result
     }
     for packed in steps {
         for (to, from) in dst.parts(packed.clone()).zip(src.parts(packed)) {
-            copy(submission, scratch.shaped(to.extent), from)?;
-            copy(submission, to, scratch.shaped(to.extent))?;
+            let between = scratch.shaped(to.extent);
+            // Once it has begun, a second try would read what the first has written.
+            copy(submission, between, from)
+                .and_then(|()| copy(submission, to, between))
+                .map_err(Error::for_good)?;
         }
     }
     Ok(())

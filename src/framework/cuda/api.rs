@@ -48,6 +48,7 @@ checked_table!(Functions {
     cuCtxEnablePeerAccess(CUcontext, c_uint);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemFree_v2(CUdeviceptr);
+    cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemHostRegister_v2(*mut c_void, usize, c_uint);
     cuMemHostUnregister(*mut c_void);
     cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
@@ -178,6 +179,7 @@ impl Api {
         };
         let status = if code == OUT_OF_MEMORY { Status::OutOfMemory } else { Status::Device };
         Error::new(status, format_args!("{function} failed with {} ({code})", name.to_string_lossy()))
+            .refusing(0)
     }
 
     pub fn attribute(&self, device: CUdevice, attribute: CUdevice_attribute) -> Result<usize> {

@@ -6,7 +6,8 @@ use super::copy_kernels::CopyKernels;
 use super::queue::CudaQueue;
 use super::releaser::{Kind, releaser};
 use crate::error::{Result, Status};
-use crate::framework::{Buffer, Context, Device, Language, Owner, Pace, Place, Program, Queue, Space};
+use crate::framework::{Buffer, Context, Device, Haste, Language, Owner, Pace, Place, Program, Queue};
+use crate::framework::{Space, on_drop};
 use crate::sys::foreign::call_driver;
 use crate::sys::pages::Pages;
 use cuda_driver_sys::{CUpointer_attribute::*, *};
@@ -148,18 +149,6 @@ impl Handle {
     }
 }
 
-pub fn on_drop(action: impl FnOnce() + Send + Sync + 'static) -> Owner {
-    struct OnDrop<F: FnOnce()>(Option<F>);
-    impl<F: FnOnce()> Drop for OnDrop<F> {
-        fn drop(&mut self) {
-            if let Some(action) = self.0.take() {
-                action();
-            }
-        }
-    }
-    Box::new(OnDrop(Some(action)))
-}
-
 #[derive(Default)]
 struct Located {
     memory_type: u32,
@@ -289,6 +278,12 @@ impl Context for CudaContext {
         }
     }
 
+    fn free_bytes(&self) -> Option<usize> {
+        let (_current, mut free, mut total) = (self.handle().enter().ok()?, 0, 0);
+        // SAFETY: the driver writes two integers.
+        unsafe { cu!(self.handle().api, cuMemGetInfo_v2(&mut free, &mut total)) }.ok().map(|()| free)
+    }
+
     fn reaches(&self, host: usize, size: usize) -> bool {
         self.handle().is_pinned(host, size)
     }
@@ -312,6 +307,10 @@ impl Context for CudaContext {
 
     fn release_later(&self, owner: Owner, size: usize) {
         releaser().release_later(self.handle().key(), owner, size);
+    }
+
+    fn hasten_releases(&self, haste: Haste) {
+        releaser().hasten(haste);
     }
 
     fn finish_releases(&self) {

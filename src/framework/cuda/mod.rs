@@ -17,7 +17,7 @@ mod queue;
 mod releaser;
 
 use super::catalog::Driver;
-use super::{Buffer, Context, Device, DeviceType, Framework, Owner, Traits};
+use super::{Buffer, Context, Device, DeviceType, Framework, Owner, Traits, on_drop};
 use crate::error::Result;
 use crate::sys::foreign::{call_compiler, call_driver};
 use crate::sys::library::{Loaded, text};
@@ -135,9 +135,11 @@ impl Driver for Cuda {
         Ok(Arc::new(CudaContext::open(unsafe { Handle::new(&system()?.api, device, context) })?))
     }
 
-    unsafe fn pin(&self, device: &'static Device, host: usize, size: usize) -> Result<Owner> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.primary(device)?.pin(host, size) }
+    fn pin(&self, device: &'static Device, host: Arc<Buffer>, size: usize) -> Result<Owner> {
+        let handle = self.primary(device)?;
+        // SAFETY: the pair drops the registration before the memory.
+        let pinned = (unsafe { handle.pin(host.place.address(), size) }?, host);
+        Ok(on_drop(move || releaser::releaser().release_later(handle.key(), Box::new(pinned), size)))
     }
 
     fn export_buffer(&self, device: &'static Device, size: usize) -> Result<(Buffer, OwnedFd)> {

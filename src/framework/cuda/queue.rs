@@ -229,6 +229,11 @@ impl Queue for CudaQueue {
         Ok(self.stream)
     }
 
+    fn is_exposed(&self) -> bool {
+        // A capture on another stream may bar the legacy one.
+        self.stream <= LEGACY_STREAM || self.is_exposed.load(SeqCst)
+    }
+
     fn note_exposed(&self) {
         self.is_exposed.store(self.stream > LEGACY_STREAM, SeqCst);
     }

@@ -6,7 +6,7 @@
 
 use super::context::ContextKey;
 use crate::error::{Result, catch_panic};
-use crate::framework::Owner;
+use crate::framework::{Haste, Owner};
 use crate::sys::process::{self, PerProcess};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::cell::Cell;
@@ -15,7 +15,9 @@ use std::time::{Duration, Instant};
 
 /// How long releases are put off, unless they hold `MOST_PENDING_BYTES`.
 const DELAY: Duration = Duration::from_secs(2);
-const MOST_PENDING_BYTES: usize = 1 << 30;
+const MOST_PENDING_BYTES: usize = 32 << 20;
+/// A release that takes longer than this, and than the second for each GiB, is waiting for the device.
+const USUAL_RELEASE_TIME: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(2)];
 /// A device that is stuck must not keep the process alive.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
 
@@ -45,6 +47,8 @@ struct State {
     /// The size of the pending driver objects, and when they are dropped.
     pending_bytes: usize,
     due: Option<Instant>,
+    /// The serial of a release that was found to be waiting for the device.
+    held_up: Option<u64>,
     open_contexts: Vec<ContextKey>,
     has_thread: bool,
     is_exiting: bool,
@@ -125,6 +129,34 @@ impl Releaser {
         if is_much || state.due.is_none() {
             state.due = Some(Instant::now() + if is_much { Duration::ZERO } else { DELAY });
             self.has_work.notify_one();
+        }
+    }
+
+    /// Starts the releases that were put off.
+    pub fn hasten(&self, haste: Haste) {
+        let mut state = self.state.lock();
+        state.due = state.due.map(|_| Instant::now());
+        self.has_work.notify_one();
+        if haste == Haste::Start || DROPPING.get().is_some() {
+            return;
+        }
+        // No call tells whether a device is idle without breaking captures, so the releases' pace must.
+        let end = state.next_serial;
+        loop {
+            let pending = state.pending[Kind::DriverObject as usize].front().map(|(label, _)| label);
+            let mut open = state.being_dropped.iter().chain(pending);
+            let Some(&next) = open.find(|label| label.kind == Kind::DriverObject && label.serial < end)
+            else {
+                return;
+            };
+            let patience = USUAL_RELEASE_TIME[0] + USUAL_RELEASE_TIME[1] * (next.size >> 30) as u32;
+            let has_begun = !state.being_dropped.is_empty() || state.is_exiting;
+            if state.held_up == Some(next.serial)
+                || (self.has_dropped.wait_for(&mut state, patience).timed_out() && has_begun)
+            {
+                state.held_up = Some(next.serial);
+                return;
+            }
         }
     }
 

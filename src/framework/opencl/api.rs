@@ -114,7 +114,8 @@ fn failure(code: cl_int, function: &str) -> Error {
         CL_INVALID_MEM_OBJECT => Device,
         CL_INVALID_OPERATION => Device,
     };
-    Error::new(status, format_args!("{function} failed with {name} ({code})"))
+    let error = Error::new(status, format_args!("{function} failed with {name} ({code})"));
+    if code == CL_MEM_OBJECT_ALLOCATION_FAILURE { error.refusing(0) } else { error }
 }
 
 static NEEDS_TURNS: AtomicBool = AtomicBool::new(false);

@@ -1,14 +1,23 @@
 use super::*;
+use crate::memory::Location;
 use crate::registry::Handle;
 use proptest::prelude::*;
 
 const SLAB: usize = 64 * ALIGNMENT;
 
+fn with_slabs(ranges: impl IntoIterator<Item = Range<usize>>) -> Arena {
+    let mut arena = Arena::default();
+    for range in ranges {
+        arena.add_slab(IdleSlab { range, pending: Point::NONE, source: Location::NOWHERE }).unwrap();
+    }
+    arena
+}
+
 impl Arena {
     /// The slabs are tiled without gaps, the bins hold exactly the free ranges, and the sums agree.
     fn check(&self) {
         let (mut size, mut used, mut free) = (0, 0, Vec::new());
-        for first in &self.slabs {
+        for first in self.slabs.values().map(|slab| &slab.first) {
             let (mut index, mut lower, mut address) = (*first, NONE, self.nodes[*first as usize].address);
             while let Some(node) = self.nodes.get(index as usize) {
                 assert_eq!((node.address, node.lower), (address, lower));
@@ -46,8 +55,7 @@ proptest! {
     fn ranges_never_overlap_or_lose_a_point(
         steps in prop::collection::vec((0..5usize, 1..3000usize, 0..4u64), 1..150),
     ) {
-        let mut arena = Arena::default();
-        assert!(arena.add_slab(0, SLAB) && arena.add_slab(SLAB, SLAB));
+        let mut arena = with_slabs([0..SLAB, SLAB..2 * SLAB]);
         // For each unit: None while it is owned, else what its next owner must wait for.
         let mut units = [Some(Point::NONE); 128];
         let mut live = Vec::new();
@@ -73,7 +81,7 @@ proptest! {
             }
             arena.check();
         }
-        live.into_iter().for_each(|(node, _)| arena.free(node, Point::NONE));
+        live.into_iter().for_each(|(node, _)| _ = arena.free(node, Point::NONE));
         let points = arena.stray_points();
         arena.merge_strays(&points);
         arena.check();
@@ -83,19 +91,35 @@ proptest! {
 
 #[test]
 fn the_largest_slab_can_be_taken_whole() {
-    let mut arena = Arena::default();
-    assert!(arena.add_slab(4096, LARGEST_SLAB));
+    let mut arena = with_slabs(Some(4096..4096 + LARGEST_SLAB));
     assert_eq!(arena.allocate(LARGEST_SLAB).map(|piece| piece.address), Some(4096));
     assert!(arena.allocate(1).is_none());
 }
 
 #[test]
 fn a_freed_range_in_use_holds_up_only_its_own_bytes() {
-    let (mut arena, point) = (Arena::default(), Point { timeline: Handle(1), tick: 1 });
-    assert!(arena.add_slab(0, SLAB));
+    let (mut arena, point) = (with_slabs(Some(0..SLAB)), Point { timeline: Handle(1), tick: 1 });
     let [below, used] = [1, 2].map(|units| arena.allocate(units * ALIGNMENT).unwrap());
     arena.free(below.node, Point::NONE);
     arena.free(used.node, point);
     let waits = [(); 4].map(|()| arena.allocate(ALIGNMENT).unwrap().pending);
     assert_eq!(waits, [Point::NONE, point, point, Point::NONE]);
+}
+
+#[test]
+fn a_slab_is_unused_only_if_nobody_had_it_between_two_looks() {
+    let mut arena = with_slabs(Some(0..SLAB));
+    assert!(arena.take_unused_slabs(10, 5).is_empty());
+    let block = arena.allocate(1).unwrap();
+    arena.free(block.node, Point::NONE);
+    assert!(arena.take_unused_slabs(15, 10).is_empty());
+    assert_eq!(arena.take_unused_slabs(20, 15).len(), 1);
+}
+
+#[test]
+fn a_search_finds_the_range_that_the_head_of_its_bin_hides() {
+    let mut arena = with_slabs([0..129 * ALIGNMENT, SLAB * 4..SLAB * 4 + 128 * ALIGNMENT]);
+    assert!(arena.allocate(129 * ALIGNMENT).is_none());
+    assert_eq!(arena.find(129 * ALIGNMENT, |_| true).map(|found| found.1.start), Some(0));
+    assert!(arena.find(129 * ALIGNMENT, |free| free.start > 0).is_none());
 }

@@ -2,26 +2,18 @@
 //!
 //! A driver may wait for the whole device when it frees a buffer. So unless the caller asks to wait,
 //! buffers go back through `Context::release_later`.
-#![allow(unsafe_code)]
 
 use super::{Heap, Location, Policy, Suballocation, WaitMode};
 use crate::error::Result;
-use crate::framework::{ALIGNMENT, Device, Framework};
-use crate::memory::arena::{Arena, LARGEST_SLAB};
-use crate::memory::store::Chunk;
-use crate::shard::Shard;
+use crate::framework::{Buffer, Device, Framework, Space, on_drop, retry_wait};
+use crate::memory::decay;
+use crate::memory::store::{Chunk, Store, Wish};
 use crate::stream::Point;
 use crate::sync::Backoff;
 use once_cell::sync::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-
-/// The unit in which drivers and the kernel hand out large memory.
-const PAGE: usize = 2 << 20;
-const USUAL_SLAB: usize = 16 << 20;
-/// Idle whole buffers may add this much to twice the peak.
-const IDLE_ALLOWANCE: usize = 64 << 20;
 
 /// Bytes that count in `Heap::releasing` until this is dropped.
 struct Releasing(Arc<AtomicUsize>, usize);
@@ -33,129 +25,126 @@ impl Drop for Releasing {
 }
 
 impl Heap {
-    /// Large enough to keep driver calls rare, and small enough that the last one wastes little.
-    pub(super) fn slab_size(&self) -> usize {
-        if let Policy::Fixed { slab, .. } = self.policy {
-            return slab;
-        }
-        let share =
-            self.reserved.load(Relaxed) / 32 / self.arena_shards.load(Relaxed).count_ones().max(1) as usize;
-        let size = share.clamp(USUAL_SLAB, LARGEST_SLAB).min(self.limit / 32);
-        size - size % if size >= PAGE { PAGE } else { ALIGNMENT }
-    }
-
-    pub(super) fn rescale(&self) {
-        let divides_up_to = match self.policy {
-            Policy::Fixed { slab, .. } => slab,
-            _ if self.is_host || self.context.device().traits.is_divisible => self.slab_size() / 4,
-            _ => 0,
-        };
-        self.divides_up_to.store(divides_up_to, Relaxed);
-    }
-
-    /// Rounded up so that similar requests can share a buffer, unless that would eat into a limit.
-    pub(super) fn whole_size(&self, size: usize) -> usize {
-        let is_limited = matches!(self.policy, Policy::Growing { limit: Some(_) });
-        let step = if is_limited { 0 } else { (1 << size.ilog2() >> 3).min(PAGE) };
-        size.next_multiple_of(step.max(ALIGNMENT)).min(self.capacity())
-    }
-
-    pub(super) fn grow(&self, size: usize) -> Result<Suballocation> {
-        if !self.divides(size) {
-            let mut store = self.store.lock();
-            store.peak_bytes =
-                store.peak_bytes.max(self.reserved.load(Relaxed).saturating_sub(store.idle_bytes) + size);
-            let kept_bytes = store.peak_bytes + IDLE_ALLOWANCE;
-            let surplus = store.take_oldest(kept_bytes);
+    /// Takes a new buffer for the block, and sheds the idle ones that the demand then leaves no room for.
+    pub(super) fn grow(&self, mut wish: Wish) -> Result<Suballocation> {
+        let mut store = self.store.lock();
+        wish.is_in_loop &= !store.demand.forget_old_surplus();
+        let will_shed = self.reserved.load(Relaxed) + wish.wanted > store.demand.most_reserved();
+        let size = store.buffer_for(wish, will_shed && store.idle_bytes > 0).min(self.capacity());
+        drop(store);
+        // In this order, since a driver that is busy with a release would keep this thread waiting.
+        let found = self.grow_by(size.max(wish.least), wish)?;
+        let mut store = self.store.lock();
+        let excess = self.reserved.load(Relaxed).saturating_sub(store.demand.most_reserved());
+        if excess > 0 && store.idle_bytes > 0 && !matches!(self.policy, Policy::Fixed { .. }) {
+            store.demand.note_shed();
+            let shed = store.take_oldest(excess, u64::MAX);
             drop(store);
-            self.release_if_over(surplus, WaitMode::Poll);
-            return self.add_whole(size, self.whole_size(size));
+            self.release_in_background(shed, WaitMode::Poll);
         }
-        // An arena starts small, and doubles until its slabs have the full size.
-        let held = self.arenas.get(&mut Shard::lock(self.home())).as_ref().map_or(0, |arena| arena.size);
-        let slab = match self.policy {
-            Policy::Fixed { slab, .. } => slab,
-            Policy::Growing { .. } => held.max(4 * size).next_multiple_of(PAGE).min(self.slab_size()),
+        Ok(found)
+    }
+
+    pub(super) fn grow_by(&self, size: usize, wish: Wish) -> Result<Suballocation> {
+        let address = self.reserve(size, || self.context.allocate(self.space, size))?;
+        let take = |store: &mut Store, wish: Wish| {
+            store.demand.note_growth(self.reserved.load(Relaxed), wish.is_in_loop);
+            store.take_from_buffer(address, Point::NONE, wish)
         };
-        let slab = slab.max(size.next_multiple_of(ALIGNMENT));
-        let address = self.reserve(size, slab)?;
-        self.arena_shards.fetch_or(1 << self.home(), Relaxed);
-        let mut shard = Shard::lock(self.home());
-        if !self.arenas.get(&mut shard).get_or_insert_default().add_slab(address, slab) {
-            drop(shard);
-            self.release(address, WaitMode::Poll);
-        } else if let Some(suballocation) = self.cut(&mut shard, size) {
-            return Ok(suballocation);
-        }
-        Err(error!(OutOfMemory, "no host memory to keep track of another allocation"))
+        let found = self.take(wish, take);
+        let found =
+            found.ok_or_else(|| error!(OutOfMemory, "no host memory to keep track of another block"))?;
+        Ok(Suballocation { is_zeroed: self.context.device().framework == Framework::Native, ..found })
     }
 
-    pub(super) fn add_whole(&self, size: usize, rounded: usize) -> Result<Suballocation> {
-        let location = Location { address: self.reserve(size, rounded)?, ..Location::NOWHERE };
-        Ok(Suballocation {
-            location,
-            pending: Point::NONE,
-            is_zeroed: self.context.device().framework == Framework::Native,
-        })
+    pub(super) fn allocate_unpooled(&self, size: usize) -> Result<Suballocation> {
+        let device = self.context.device();
+        let is_ordinary = self.is_host && device.traits.shares_host_memory;
+        let allocate =
+            || if is_ordinary { Buffer::from_malloc(size) } else { self.context.allocate(self.space, size) };
+        let address = self
+            .reserve(size, allocate)
+            .map_err(|error| error.during(format_args!("allocating {size} bytes on {device}")))?;
+        let found = self.store.lock().take_from_buffer(address, Point::NONE, Wish::block(size, false));
+        Ok(found.expect("it is taken whole").0)
     }
 
-    /// Takes `size` bytes from the driver, for a request of `asked` bytes.
-    fn reserve(&self, asked: usize, size: usize) -> Result<usize> {
-        let (limit, device) = (self.limit, self.context.device());
+    /// Takes `size` bytes from the driver.
+    fn reserve(&self, size: usize, allocate: impl FnOnce() -> Result<Buffer>) -> Result<usize> {
+        let limit = self.limit;
         let claim =
             self.reserved.fetch_update(SeqCst, SeqCst, |held| (size <= limit - held).then(|| held + size));
-        claim.map_err(|held| {
-            error!(
-                OutOfMemory,
-                "no room for {asked} bytes on {device}: {held} of the limit of {limit} are taken"
-            )
-        })?;
+        claim
+            .map_err(|held| error!(OutOfMemory, "no room: {held} of the limit of {limit} bytes are taken"))?;
         // The limit also covers buffers that are still on their way back to the driver.
         let mut backoff = Backoff::default();
         while self.reserved.load(SeqCst) + self.releasing.load(SeqCst) > limit {
             self.context.finish_releases();
             backoff.pause();
         }
-        let buffer = self.context.allocate(self.space, size).map_err(|error| {
+        let buffer = allocate().map_err(|error| {
             self.reserved.fetch_sub(size, Relaxed);
-            error.during(format_args!("allocating {asked} bytes on {device}"))
+            // Room on the device is no help to host memory.
+            if self.space == Space::Device { error.refusing(size) } else { error.for_good() }
         })?;
         let address = buffer.place.address();
-        self.store
-            .lock()
-            .chunks
-            .insert(address, Arc::new(Chunk { pin: OnceCell::new(), size, _buffer: buffer }));
+        let chunk = Chunk { pin: OnceCell::new(), size, buffer: Arc::new(buffer) };
+        self.store.lock().chunks.insert(address, Arc::new(chunk));
         self.driver_allocations.fetch_add(1, Relaxed);
-        self.rescale();
         Ok(address)
     }
 
-    pub(super) fn release(&self, address: usize, wait_mode: WaitMode) {
-        let Some(chunk) = self.store.lock().chunks.remove(&address) else { return };
+    /// Takes a buffer off the books. Dropping the result gives it to the driver.
+    fn remove(&self, address: usize) -> (Arc<Chunk>, Releasing) {
+        let chunk = self.store.lock().chunks.remove(&address).expect("the buffer is the heap's");
         let size = chunk.size;
         self.releasing.fetch_add(size, SeqCst);
         self.reserved.fetch_sub(size, SeqCst);
-        self.rescale();
-        let owner = (chunk, Releasing(self.releasing.clone(), size));
-        match wait_mode {
-            WaitMode::Wait => drop(owner),
-            WaitMode::Poll => self.context.release_later(Box::new(owner), size),
+        (chunk, Releasing(self.releasing.clone(), size))
+    }
+
+    /// Its work is over.
+    fn release(&self, address: usize, wait_mode: WaitMode) {
+        let removed = self.remove(address);
+        if wait_mode != WaitMode::Wait {
+            let size = removed.0.size;
+            self.context.release_later(Box::new(removed), size);
         }
     }
 
-    /// Releases each of these buffers whose work is over, and keeps the others as idle.
-    fn release_if_over(&self, buffers: Vec<(usize, Point)>, wait_mode: WaitMode) {
+    /// Frees a block that is a whole buffer, and whose work is over, to the driver.
+    pub(super) fn release_block(&self, location: Location, wait_mode: WaitMode) {
+        self.store.lock().note_whole_freed(location.address);
+        self.release(location.address, wait_mode);
+    }
+
+    /// Releases the buffers without waiting. One that is still in use stays, unless the context's own
+    /// thread can wait for it.
+    pub(super) fn release_in_background(&self, buffers: Vec<(usize, Point)>, wait_mode: WaitMode) {
+        let all_work = self.context.whole_device_queue().and_then(|queue| queue.record().ok());
         for (address, pending) in buffers {
-            if wait_mode.is_over(pending) {
-                self.release(address, wait_mode);
-            } else {
-                self.store.lock().put_idle(address, pending);
+            match all_work.clone().filter(|_| !pending.is_none()) {
+                Some(fence) => {
+                    // Work that has failed runs no more.
+                    let (wait, removed) =
+                        (on_drop(move || _ = retry_wait(|| fence.wait())), self.remove(address));
+                    let size = removed.0.size;
+                    self.context.release_later(Box::new((wait, removed)), size);
+                }
+                None if wait_mode.is_over(pending) => self.release(address, wait_mode),
+                None => self.store.lock().put_idle(address, pending, decay::now()),
             }
         }
     }
 
-    /// Returns idle memory to the driver.
+    /// Returns idle memory to the driver, and forgets the demand for it.
     pub fn trim(&self, wait_mode: WaitMode) {
+        self.return_idle(wait_mode);
+        self.store.lock().demand.forget_beyond(self.reserved.load(Relaxed));
+    }
+
+    /// Returns idle memory to the driver.
+    pub fn return_idle(&self, wait_mode: WaitMode) {
         self.release_idle(wait_mode);
         // Only for its own buffers, since a release waits for the whole device.
         if wait_mode == WaitMode::Wait && self.releasing.load(SeqCst) > 0 {
@@ -165,11 +154,15 @@ impl Heap {
 
     fn release_idle(&self, wait_mode: WaitMode) {
         self.reclaim(wait_mode);
-        let mut idle = self.store.lock().take_oldest(0);
-        for index in self.arena_shards() {
-            idle.extend(self.with_arena(index, Arena::take_idle_slabs).unwrap_or_default());
+        self.gather_idle_slabs();
+        let idle = self.store.lock().take_oldest(usize::MAX, u64::MAX);
+        for (address, pending) in idle {
+            if wait_mode.is_over(pending) {
+                self.release(address, wait_mode);
+            } else {
+                self.store.lock().put_idle(address, pending, decay::now());
+            }
         }
-        self.release_if_over(idle, wait_mode);
     }
 
     /// Pins the buffer that holds the caller's block at `address`, until it goes back to its driver.
@@ -180,8 +173,7 @@ impl Heap {
         drop(store);
         chunk.pin.get_or_init(|| {
             crate::sys::pages::hide_from_children(start, chunk.size);
-            // SAFETY: the chunk drops the pin before its buffer.
-            unsafe { device.pin(start, chunk.size) }.ok()
+            device.pin(chunk.buffer.clone(), chunk.size).ok()
         });
     }
 }

@@ -1,8 +1,11 @@
 //! Freeing a heap's blocks, and taking back those that had to wait for their work.
 
-use super::{Heap, Location, WHOLE, WaitMode};
+use super::{Heap, Location, Policy, WaitMode};
 use crate::framework::Framework;
-use crate::memory::store::Deferred;
+use crate::memory::arena::Arena;
+use crate::memory::decay;
+use crate::memory::deferred::Deferred;
+use crate::memory::store::WHOLE;
 use crate::shard::Shard;
 use crate::stream::{Point, Points};
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,6 +15,8 @@ const DEFERRAL_ALLOWANCE: usize = 256 << 20;
 /// A block in quarantine counts as at least this much, so that the allowance also bounds their number.
 const SMALLEST_QUARANTINE_CHARGE: usize = 64 << 10;
 const DEFERRALS_PER_REAP: usize = 256;
+/// An arena reports a free when its use has fallen by this much, or by half.
+const REPORT_STEP: usize = 32 << 20;
 
 impl WaitMode {
     pub(super) fn for_threads(point: Point) -> Self {
@@ -19,31 +24,42 @@ impl WaitMode {
     }
 
     pub(super) fn is_over(self, point: Point) -> bool {
-        if self == Self::Wait {
-            point.settle();
+        match self {
+            Self::Wait => {
+                point.settle();
+                true
+            }
+            Self::Poll => point.is_over(),
+            Self::Background => point.is_seen_to_be_over(),
         }
-        self == Self::Wait || point.is_over()
     }
 }
 
 impl Heap {
     /// Succeeds if the block is from the shard's arena, and may be reused after `pending`, which is
-    /// on this heap's device.
+    /// on this heap's device, and if the heap need not hear of it.
     #[inline(always)]
     pub fn free_in(&self, shard: &mut Shard, location: Location, pending: Point) -> bool {
         let is_here = usize::from(location.arena) == shard.index() && (pending.is_none() || !self.is_host);
         match self.arenas.get(shard) {
-            Some(arena) if is_here => arena.free(location.node, pending),
+            Some(arena) if is_here && arena.used > arena.reports_up_to => {
+                _ = arena.free(location.node, pending)
+            }
             _ => return false,
         }
         true
     }
 
     pub fn free(&self, location: Location, size: usize, mut points: Points) {
+        if matches!(self.policy, Policy::Unpooled { .. }) {
+            points.iter().for_each(|point| point.settle());
+            return self.release_block(location, WaitMode::Wait);
+        }
         let joined = if points.is_empty() || self.is_host { None } else { points.joined(&self.context) };
         match (joined, points.pop()) {
             (None, Some(first)) => self.defer(location, size, first, points),
-            _ => self.put_back(location, joined.unwrap_or(Point::NONE)),
+            _ if self.put_back(location, joined.unwrap_or(Point::NONE)) => self.note_free(location),
+            _ => {}
         }
     }
 
@@ -53,17 +69,22 @@ impl Heap {
     }
 
     fn set_aside(&self, first: Point, deferred: Deferred) {
-        let mut store = self.store.lock();
-        store.defer(first, deferred);
-        if store.deferrals.is_multiple_of(DEFERRALS_PER_REAP) {
-            drop(store);
+        let (mut store, location) = (self.store.lock(), deferred.location);
+        store.deferrals.add(first, deferred);
+        let is_due = store.deferrals.count.is_multiple_of(DEFERRALS_PER_REAP);
+        drop(store);
+        if is_due {
             self.reap(WaitMode::Poll);
         }
+        self.note_free(location);
     }
 
     /// Frees memory that streams unknown to the library may use until `points` are over. No next owner
     /// inherits that wait.
     pub fn quarantine(&self, location: Location, size: usize, mut points: Points) {
+        if matches!(self.policy, Policy::Unpooled { .. }) {
+            return self.free(location, size, points);
+        }
         let first = points.pop().unwrap_or(Point::NONE);
         self.defer(location, size.max(SMALLEST_QUARANTINE_CHARGE), first, points);
     }
@@ -76,20 +97,46 @@ impl Heap {
             Some(first) => {
                 self.set_aside(first, Deferred { location, size, others: points, is_reusable: false })
             }
-            None => self.release(location.address, WaitMode::Poll),
+            None => self.release_block(location, WaitMode::Poll),
         }
     }
 
-    fn put_back(&self, location: Location, pending: Point) {
-        if location.arena == WHOLE {
-            self.store.lock().put_idle(location.address, pending);
-        } else {
-            self.free_in(&mut Shard::lock(location.arena.into()), location, pending);
-        }
+    /// True if the heap should hear of it.
+    fn put_back(&self, location: Location, pending: Point) -> bool {
+        let Some(index) = location.shard() else {
+            self.store.lock().put_back(location, pending, decay::now());
+            return true;
+        };
+        let free = |arena: &mut Arena| {
+            let reports = arena.used <= arena.reports_up_to;
+            arena.free(location.node, pending);
+            if reports {
+                arena.reports_up_to = arena.used - REPORT_STEP.min(arena.used / 2);
+            }
+            reports
+        };
+        self.with_arena(index, free).expect("the block's arena exists")
+    }
+
+    /// Moves the idle slabs of the shards' arenas to the store, and counts what is used of the others.
+    pub(super) fn gather_idle_slabs(&self) {
+        let mut slabs = Vec::new();
+        self.arena_shards().for_each(|index| {
+            slabs.extend(self.with_arena(index, Arena::take_idle_slabs).unwrap_or_default())
+        });
+        let (used, mut store) = (self.used_in_slabs(), self.store.lock());
+        slabs.into_iter().for_each(|slab| store.put_back_slab(slab, decay::now()));
+        store.used_in_slabs = used;
+        let live = store.usage().live;
+        store.demand.note_live(live);
+    }
+
+    pub(super) fn used_in_slabs(&self) -> usize {
+        self.arena_shards().filter_map(|index| self.with_arena(index, |arena| arena.used)).sum()
     }
 
     pub fn deferred_bytes(&self) -> usize {
-        self.store.lock().deferred_bytes
+        self.store.lock().deferrals.bytes
     }
 
     /// Takes back deferred memory whose work is over.
@@ -101,7 +148,7 @@ impl Heap {
         // Bounded, since other threads may defer memory as fast as this one takes it back.
         let mut budget = self.deferred_bytes();
         while budget > 0 {
-            let mut over = self.store.lock().deferred_points();
+            let mut over = self.store.lock().deferrals.points();
             over.retain(|point| is_over(*point));
             if over.is_empty() {
                 return;
@@ -112,16 +159,16 @@ impl Heap {
 
     /// Passes on what waited for `over`, and returns how many bytes that has freed.
     fn take_back(&self, over: Point) -> usize {
-        let (taken, mut freed) = (self.store.lock().take_deferred(over), 0);
+        let (taken, mut freed) = (self.store.lock().deferrals.take(over), 0);
         for mut deferred in taken {
             match deferred.others.pop() {
-                Some(next) => self.store.lock().defer(next, deferred),
+                Some(next) => self.store.lock().deferrals.add(next, deferred),
                 None => {
                     freed += deferred.size;
                     if deferred.is_reusable {
                         self.put_back(deferred.location, Point::NONE);
                     } else {
-                        self.release(deferred.location.address, WaitMode::Poll);
+                        self.release_block(deferred.location, WaitMode::Poll);
                     }
                 }
             }
@@ -132,10 +179,10 @@ impl Heap {
     /// If too much memory is deferred, waits for the oldest and takes it back. Otherwise false.
     pub(super) fn wait_for_excess_deferral(&self) -> bool {
         let store = self.store.lock();
-        if store.deferred_bytes <= DEFERRAL_ALLOWANCE.max(self.reserved.load(Relaxed) / 2) {
+        if store.deferrals.bytes <= DEFERRAL_ALLOWANCE.max(self.reserved.load(Relaxed) / 2) {
             return false;
         }
-        let oldest = store.deferred_points()[0];
+        let oldest = store.deferrals.points()[0];
         drop(store);
         oldest.settle();
         self.take_back(oldest);
@@ -145,10 +192,24 @@ impl Heap {
     /// Makes all freed memory whose work is over ready for any request.
     pub(super) fn reclaim(&self, wait_mode: WaitMode) {
         self.reap(wait_mode);
-        for index in self.arena_shards().filter(|_| !self.is_host) {
-            let points = self.with_arena(index, |arena| arena.stray_points()).unwrap_or_default();
-            let over: Vec<_> = points.iter().copied().filter(|point| wait_mode.is_over(*point)).collect();
-            self.with_arena(index, |arena| arena.merge_strays(&over));
+        let points = self.stray_points();
+        if points.is_empty() {
+            return;
         }
+        let over: Vec<_> = points.iter().copied().filter(|point| wait_mode.is_over(*point)).collect();
+        self.arena_shards().for_each(|index| _ = self.with_arena(index, |arena| arena.merge_strays(&over)));
+        self.store.lock().merge_strays(&over);
+    }
+
+    /// The points that keep free neighbours apart, in any arena.
+    pub(super) fn stray_points(&self) -> Vec<Point> {
+        if self.is_host {
+            return Vec::new();
+        }
+        let mut points = self.store.lock().stray_points().to_vec();
+        for index in self.arena_shards() {
+            points.extend(self.with_arena(index, |arena| arena.stray_points()).unwrap_or_default().iter());
+        }
+        points
     }
 }

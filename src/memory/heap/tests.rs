@@ -74,7 +74,7 @@ fn new_heap(limit: Option<usize>) -> (Heap, Arc<LateDriver>) {
 }
 
 fn allocate(heap: &Heap, size: usize) -> Location {
-    heap.allocate(size, WaitMode::Wait).unwrap().location
+    heap.allocate(size, false, WaitMode::Wait).unwrap().location
 }
 
 /// A stream that passes for a GPU's, and whose work is over when the sender is dropped.
@@ -172,7 +172,7 @@ proptest! {
                 }
                 _ => {
                     let size = (1 << magnitude) + random % (1 << magnitude);
-                    let Ok(Suballocation { location, .. }) = heap.allocate(size, WaitMode::Wait) else {
+                    let Ok(Suballocation { location, .. }) = heap.allocate(size, random % 2 == 0, WaitMode::Wait) else {
                         prop_assert!(heap.reserved.load(Relaxed) + size > LIMIT);
                         continue;
                     };

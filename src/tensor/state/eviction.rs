@@ -2,7 +2,7 @@
 
 use super::jobs::Changes;
 use super::replicas::Fetch;
-use super::{Memory, Node, NodeKind, PARKED, ReplicaId, State, Step, Turn};
+use super::{History, Memory, Node, NodeKind, PARKED, ReplicaId, State, Step, Turn};
 use crate::error::Result;
 use crate::intervals::{covers, intersection, overlap};
 use rangemap::{RangeMap, RangeSet};
@@ -38,7 +38,7 @@ pub enum Verdict<M> {
     /// It is gone, or has been listed anew.
     Moved,
     /// Another thread is working on its bytes.
-    Busy,
+    Busy(M),
     Evictable(M),
 }
 
@@ -48,24 +48,79 @@ impl<M: Memory> State<M> {
         self.settle();
         let replica = self.replicas.find(id, node).filter(|replica| replica.listed_at == listed_at);
         let Some(replica) = replica else { return Verdict::Moved };
-        if self.homes.is_home(id) || self.loans.is_lent(id, &replica.range) {
+        if self.is_held(id) {
             self.replicas.relist(id, PARKED);
-        } else if replica.last_used > listed_at {
-            self.replicas.relist(id, replica.last_used);
-        } else if self.is_needed(id, &replica.range) || !self.schedule.may_proceed(&replica.range, Turn::LAST)
-        {
-            return Verdict::Busy;
+        } else if self.replicas.place_of(id) > listed_at {
+            self.replicas.relist(id, self.replicas.place_of(id));
+        } else if self.is_busy(id) {
+            return Verdict::Busy(replica.memory.clone());
         } else {
             return Verdict::Evictable(replica.memory.clone());
         }
         Verdict::Moved
     }
 
+    fn is_held(&self, id: ReplicaId) -> bool {
+        self.homes.is_home(id) || self.loans.is_lent(id, &self.replicas[id].range)
+    }
+
+    fn is_busy(&self, id: ReplicaId) -> bool {
+        let range = &self.replicas[id].range;
+        self.is_needed(id, range) || !self.schedule.may_proceed(range, Turn::LAST)
+    }
+
+    /// The replica's memory and whether it is to be kept, unless a loan or an owner holds it.
+    pub fn unlent(&mut self, id: ReplicaId, node: Node) -> Option<(M, bool)> {
+        self.settle();
+        let replica = self.replicas.find(id, node).filter(|_| !self.is_held(id))?;
+        Some((replica.memory.clone(), self.replicas.is_kept(id)))
+    }
+
+    /// The replica's memory, if it can be evicted and a loop of `period` is done with it for this round.
+    pub fn after_its_turn(&mut self, id: ReplicaId, node: Node, period: u64, now: u64) -> Option<M> {
+        let (memory, is_kept) = self.unlent(id, node)?;
+        let replica = &self.replicas[id];
+        let is_done = !replica.is_awaited && replica.history.has_had_its_turn(period, now);
+        (is_done && !is_kept && !self.is_busy(id)).then_some(memory)
+    }
+
+    pub fn keep(&mut self, range: &Range<usize>) {
+        self.replicas.keep(range);
+    }
+
+    pub fn history_of_evicted(&self, node: Node, range: &Range<usize>) -> Option<History> {
+        self.replicas.history_of_evicted(node, range)
+    }
+
     #[cold]
     pub(super) fn unpark(&mut self, id: ReplicaId) {
         if self.replicas[id].listed_at == PARKED && !self.homes.is_home(id) {
-            self.replicas.relist(id, self.replicas[id].last_used);
+            self.replicas.relist(id, self.replicas[id].history.last_used);
         }
+    }
+
+    /// The replica's range, if it holds any bytes.
+    pub fn range_worth_moving(&self, id: ReplicaId, node: Node) -> Option<Range<usize>> {
+        self.replicas
+            .find(id, node)
+            .filter(|replica| !replica.valid.is_empty())
+            .map(|replica| replica.range.clone())
+    }
+
+    /// Moves the replica of `range` to other memory on its node. Gives false if it must stay.
+    pub fn plan_relocation(&mut self, id: ReplicaId, range: &Range<usize>, to: &M) -> Step<M, bool> {
+        self.settle();
+        if self.range_worth_moving(id, to.node()).as_ref() != Some(range)
+            || self.is_held(id)
+            || self.is_busy(id)
+        {
+            return Step::Done(false);
+        }
+        let successor = self.replicas.add_successor(id, to.clone());
+        let fetch = |valid: &Range<usize>| Fetch { to: successor, from: Some(id), range: valid.clone() };
+        let fetches = self.replicas[id].valid.iter().map(fetch).collect();
+        let leaving = Some((id, RangeSet::from([range.clone()])));
+        self.start(range.clone(), Changes { fetches, leaving, ..Changes::default() })
     }
 
     /// Whether these bytes of the replica must stay, or a launch is about to overwrite them elsewhere.
@@ -181,8 +236,10 @@ impl<M: Memory> State<M> {
 
     /// Outdates bytes that are safe elsewhere, and removes the replica if that was all of it.
     pub(super) fn give_up(&mut self, id: ReplicaId, ranges: &RangeSet<usize>) {
+        let history = self.replicas[id].history;
         ranges.iter().for_each(|range| self.replicas.invalidate(id, range));
         if self.replicas[id].valid.is_empty() && self.is_unused(id) {
+            self.replicas.remember(id, history);
             self.replicas.remove(id);
         }
     }
@@ -224,7 +281,7 @@ impl<M: Memory> State<M> {
         if found.len() <= TOLERATED_OVERLAP {
             found.clear();
         }
-        found.sort_by_key(|id| self.replicas[*id].last_used);
+        found.sort_by_key(|id| self.replicas[*id].history.last_used);
         found
     }
 }

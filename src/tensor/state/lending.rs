@@ -90,7 +90,7 @@ impl<M: Memory> State<M> {
             return Ok(Step::Wait(range));
         }
         let Some(replica) = replica else { return Ok(Step::Allocate(vec![range])) };
-        self.replicas.touch(replica);
+        self.replicas.touch(replica, true);
 
         let mut fetches = Vec::new();
         let mut wanted: RangeSet<_> = joining.iter().map(|loan| self.loans[*loan].range.clone()).collect();
@@ -129,7 +129,7 @@ impl<M: Memory> State<M> {
         self.call_off_evictions(node, range);
         let mut is_there = false;
         for id in self.replicas.covering(node, range).collect::<SmallVec<[_; 2]>>() {
-            is_there |= self.replicas.touch(id).holds(range) || self.schedule.is_arriving(id, range);
+            is_there |= self.replicas.touch(id, true).holds(range) || self.schedule.is_arriving(id, range);
         }
         is_there
     }
@@ -215,7 +215,7 @@ impl<M: Memory> State<M> {
         let loan = self.loans.close(id);
         self.uncommitted.retain(|other| *other != id);
         self.note_progress();
-        let replica = self.replicas.touch(loan.replica);
+        let replica = self.replicas.touch(loan.replica, false);
         let needs_more = self.homes.has_live_bytes() || replica.memory.is_orphaned();
         let rest = needs_more.then(|| (loan.replica, replica.memory.clone(), loan.range));
         if replica.listed_at == PARKED {

@@ -10,6 +10,7 @@
 //! 4. A replica stays for as long as a loan, a job or an outside owner needs it.
 
 mod eviction;
+mod history;
 mod homes;
 mod jobs;
 mod lending;
@@ -19,6 +20,7 @@ mod replicas;
 mod tests;
 
 pub use eviction::{Eviction, Target, Verdict};
+pub use history::{History, is_same_period, outlasts_period};
 pub use jobs::{Job, JobId, Move, Turn};
 pub use lending::Request;
 pub use loans::LoanId;
@@ -34,6 +36,8 @@ use std::ops::Range;
 
 /// The place in the order of eviction of a replica that cannot be evicted.
 pub const PARKED: u64 = u64::MAX;
+/// What is added to the place of a replica that is evicted only when nothing else is left.
+pub const KEPT: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeKind {
@@ -59,8 +63,9 @@ pub trait Memory: Clone {
 
     fn node(&self) -> Node;
 
-    /// The time on the node's clock, which orders eviction.
-    fn tick(&self) -> u64;
+    /// For a use after one at `last_used`: the time on the node's clock, which orders eviction, and the
+    /// pause for `History::note_use`.
+    fn tick(&self, last_used: u64) -> (u64, u64);
 
     /// Whether no backend names the node any more.
     fn is_orphaned(&self) -> bool;

@@ -1,6 +1,6 @@
 //! A tensor's replicas, and which of them hold which bytes.
 
-use super::{Event, Memory, Node, NodeKind, PARKED};
+use super::{Event, History, KEPT, Memory, Node, NodeKind, PARKED};
 use crate::error::Result;
 use crate::intervals::{Intervals, covers, intersection};
 use rangemap::{RangeMap, RangeSet};
@@ -20,8 +20,10 @@ pub struct Replica<M> {
     pub range: Range<usize>,
     /// Bytes that a device's queue is still bringing count, since work on them waits for it.
     pub valid: RangeSet<usize>,
-    pub last_used: u64,
-    /// Its place in its node's order of eviction, which may lag behind `last_used`.
+    pub history: History,
+    /// A prefetch or a launch has asked for it, and no loan has ended since.
+    pub is_awaited: bool,
+    /// Its place in its node's order of eviction, which may lag behind `Replicas::place_of`.
     pub listed_at: u64,
 }
 
@@ -46,13 +48,23 @@ pub struct Replicas<M> {
     holders: RangeMap<usize, Holders>,
     /// Each of these bytes has a holder. All others are zeros, and need none.
     written: RangeSet<usize>,
+    /// Few tensors have any.
+    notes: Option<Box<Notes>>,
     pub events: Vec<Event<M>>,
+}
+
+/// What eviction remembers of bytes, in whichever replica they are.
+#[derive(Default)]
+struct Notes {
+    kept: RangeSet<usize>,
+    /// The node from which they were last evicted, and their history there.
+    evicted: RangeMap<usize, (usize, History)>,
 }
 
 impl<M> Default for Replicas<M> {
     fn default() -> Self {
-        let (all, by_node, holders, written, events) = Default::default();
-        Self { all, by_node, holders, written, events }
+        let (all, by_node, holders, written, notes, events) = Default::default();
+        Self { all, by_node, holders, written, notes, events }
     }
 }
 
@@ -100,11 +112,23 @@ impl<M: Memory> Replicas<M> {
     }
 
     pub fn add(&mut self, memory: M, range: Range<usize>) -> ReplicaId {
-        let (node, now) = (memory.node(), memory.tick());
+        let (now, pause) = memory.tick(0);
+        let mut history = self.history_of_evicted(memory.node(), &range).unwrap_or(History::starting(now));
+        history.note_use(now, pause);
+        self.insert(memory, range, history, true)
+    }
+
+    /// Adds an empty replica that takes the place of replica `id` in the order of eviction.
+    pub fn add_successor(&mut self, id: ReplicaId, memory: M) -> ReplicaId {
+        self.insert(memory, self[id].range.clone(), self[id].history, self[id].is_awaited)
+    }
+
+    fn insert(&mut self, memory: M, range: Range<usize>, history: History, is_awaited: bool) -> ReplicaId {
+        let (node, listed_at) = (memory.node(), history.last_used);
         // Most tensors have one replica for good, and there may be millions of them.
         self.all.reserve_exact(usize::from(self.all.capacity() < 2));
         let id = self.all.vacant_key();
-        self.events.push(Event::Listed { memory: memory.clone(), replica: id, from: None, to: now });
+        self.events.push(Event::Listed { memory: memory.clone(), replica: id, from: None, to: listed_at });
         if !self.nodes().any(|other| other == node) {
             self.by_node.push((node, Intervals::default()));
         }
@@ -114,9 +138,35 @@ impl<M: Memory> Replicas<M> {
             node,
             range,
             valid: RangeSet::new(),
-            last_used: now,
-            listed_at: now,
+            history,
+            is_awaited,
+            listed_at,
         })
+    }
+
+    pub fn keep(&mut self, range: &Range<usize>) {
+        self.notes.get_or_insert_default().kept.insert(range.clone());
+    }
+
+    pub fn is_kept(&self, id: ReplicaId) -> bool {
+        let mut kept = self.notes.iter().flat_map(|notes| notes.kept.overlapping(&self[id].range));
+        kept.any(|kept| self[id].valid.overlaps(kept))
+    }
+
+    /// Where the replica belongs in its node's order of eviction, if it is not parked.
+    pub fn place_of(&self, id: ReplicaId) -> u64 {
+        self[id].history.last_used + if self.is_kept(id) { KEPT } else { 0 }
+    }
+
+    /// Comes before an evicted replica is removed.
+    pub fn remember(&mut self, id: ReplicaId, history: History) {
+        let Replica { range, node, .. } = &self.all[id];
+        self.notes.get_or_insert_default().evicted.insert(range.clone(), (node.id, history));
+    }
+
+    pub fn history_of_evicted(&self, node: Node, range: &Range<usize>) -> Option<History> {
+        let (id, history) = self.notes.as_ref()?.evicted.get(&range.start)?;
+        (*id == node.id).then_some(*history)
     }
 
     fn index_of(&mut self, node: Node) -> &mut Intervals {
@@ -141,9 +191,11 @@ impl<M: Memory> Replicas<M> {
     }
 
     #[inline]
-    pub fn touch(&mut self, id: ReplicaId) -> &Replica<M> {
+    pub fn touch(&mut self, id: ReplicaId, is_awaited: bool) -> &Replica<M> {
         let replica = &mut self.all[id];
-        replica.last_used = replica.memory.tick();
+        let (now, pause) = replica.memory.tick(replica.history.last_used);
+        replica.history.note_use(now, pause);
+        replica.is_awaited = is_awaited;
         replica
     }
 
@@ -205,7 +257,7 @@ impl<M: Memory> Replicas<M> {
         let replica = &mut self.all[id];
         replica.valid.remove(range);
         if replica.valid.is_empty() && replica.listed_at != PARKED {
-            replica.last_used = 0;
+            replica.history.last_used = 0;
             self.relist(id, 0);
         }
     }

@@ -36,8 +36,8 @@ impl Memory for Cells {
         self.0
     }
 
-    fn tick(&self) -> u64 {
-        1
+    fn tick(&self, _last_used: u64) -> (u64, u64) {
+        (1, 0)
     }
 
     fn is_orphaned(&self) -> bool {
@@ -178,6 +178,18 @@ impl World {
         }
     }
 
+    fn relocate(&mut self, node: Node, range: Range<usize>, lingers: bool) {
+        for (replica, held) in self.state.replicas_on(node, &range) {
+            let memory = Cells::new(node, held.len(), GARBAGE);
+            if let Step::Run(job) = self.state.plan_relocation(replica, &held, &memory) {
+                self.in_flight.push(job);
+                if !lingers {
+                    self.finish_job(self.in_flight.len() - 1, true);
+                }
+            }
+        }
+    }
+
     /// A graph takes the bytes of a write loan.
     fn anchor(&mut self, index: usize) {
         let id = self.loans[index].0;
@@ -266,6 +278,8 @@ impl World {
                     self.state.judge_victim(replica, node, self.state.replicas[replica].listed_at);
                 }
             }
+            (19, _) => self.relocate(node, range, flag),
+            (20, _) if flag => self.state.keep(&range),
             _ => self.let_owner_work(start),
         }
         self.write_back();
@@ -278,7 +292,7 @@ proptest! {
     #[test]
     fn every_loan_shows_the_latest_bytes(
         is_import in prop::bool::weighted(0.3),
-        steps in prop::collection::vec((0..19u8, 0..48usize, 0..SIZE, 1..SIZE), 1..150),
+        steps in prop::collection::vec((0..21u8, 0..48usize, 0..SIZE, 1..SIZE), 1..150),
     ) {
         let mut world = World::new(is_import);
         steps.into_iter().for_each(|step| world.step(step));

@@ -1,5 +1,5 @@
-use super::super::context::on_drop;
 use super::*;
+use crate::framework::on_drop;
 use std::sync::mpsc::{Receiver, channel};
 use std::thread::{self, ThreadId};
 
