@@ -169,7 +169,7 @@ impl<M: Memory> State<M> {
     }
 
     /// Outdates the copies of live bytes that their home has, unless a loan or a job needs them.
-    fn outdate_copies(&mut self, range: &Range<usize>) {
+    pub(super) fn outdate_copies(&mut self, range: &Range<usize>) {
         for (bytes, home) in self.homes.live_in(range) {
             for (run, holders) in self.replicas.runs(&bytes).into_iter().filter(|run| run.1.contains(&home)) {
                 for copy in holders {

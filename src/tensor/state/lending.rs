@@ -91,14 +91,18 @@ impl<M: Memory> State<M> {
         }
         let Some(replica) = replica else { return Ok(Step::Allocate(vec![range])) };
         self.replicas.touch(replica, true);
+        // A request that has just run its job has the owner's latest bytes. Other copies may be older.
+        let is_fresh = turn == Turn::FIRST;
+        if !is_fresh && self.homes.has_live_bytes() {
+            self.outdate_copies(&range);
+        }
 
         let mut fetches = Vec::new();
         let mut wanted: RangeSet<_> = joining.iter().map(|loan| self.loans[*loan].range.clone()).collect();
         if request.reads {
             self.commit_discards(&request.range);
             wanted.insert(request.range.clone());
-            // A request that has just run its job has the owner's latest bytes.
-            if turn != Turn::FIRST {
+            if !is_fresh {
                 self.plan_refresh(replica, &request.range, &mut fetches);
                 fetches.iter().for_each(|fetch| wanted.remove(fetch.range.clone()));
             }

@@ -288,7 +288,7 @@ impl World {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 600, ..crate::seeded() })]
+    #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded() })]
     #[test]
     fn every_loan_shows_the_latest_bytes(
         is_import in prop::bool::weighted(0.3),
