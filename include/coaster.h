@@ -134,6 +134,8 @@ typedef enum co_advice {
   // For an import: its producer leaves the bytes alone until the deleter runs. Copies elsewhere are
   // then kept between loans, and the write-back may wait until the end.
   CO_ADVICE_EXCLUSIVE = 1,
+  // Evict these bytes only when nothing else is left.
+  CO_ADVICE_KEEP = 2,
 } co_advice;
 
 typedef enum co_limit {
@@ -377,6 +379,16 @@ co_status co_backend_synchronize(struct co_backend backend);
 
 // Returns idle memory to the driver, after waiting for work that still uses freed memory.
 co_status co_backend_trim(struct co_backend backend);
+
+// Has `release` called when a device of the backend, or its `memory_limit`, is full: once for a request,
+// before the library evicts or fails, so that another allocator can release its cache. It runs on the
+// requesting thread with no lock held, and may call the library. `needed` is in bytes, and is a guess
+// where the driver does not say.
+//
+// Null removes it, as does freeing the backend. Both wait for calls of it on other threads.
+co_status co_backend_on_shortage(struct co_backend backend,
+                                 void (*release)(size_t needed, void *user),
+                                 void *user);
 
 // The statistics, exact at one moment.
 co_status co_backend_get_stats(struct co_backend backend, struct co_stats *out);

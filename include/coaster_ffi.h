@@ -77,6 +77,7 @@ typedef enum co_mem_flag {
 
 typedef enum co_advice {
   CO_ADVICE_EXCLUSIVE = 1,
+  CO_ADVICE_KEEP = 2,
 } co_advice;
 
 typedef enum co_limit {
@@ -248,6 +249,10 @@ co_status co_backend_select(struct co_backend backend, size_t index, struct co_b
 co_status co_backend_synchronize(struct co_backend backend);
 
 co_status co_backend_trim(struct co_backend backend);
+
+co_status co_backend_on_shortage(struct co_backend backend,
+                                 void (*release)(size_t needed, void *user),
+                                 void *user);
 
 co_status co_backend_get_stats(struct co_backend backend, struct co_stats *out);
 

@@ -100,8 +100,11 @@ TEST(tensor_twice_the_limit_works_slice_by_slice) {
     CHECK_LE(stats_of(small->backend).reserved_bytes, 4 * BLOCK);
   }
   CHECK_TENSOR(tensor, host->backend, expected);
-  CHECK_EQ(settled_stats(small).bytes_in, 2 * size);
-  CHECK_EQ(settled_stats(small).bytes_out, 2 * size);
+  // The second round may find some slices still there.
+  co_stats stats = settled_stats(small);
+  CHECK_LE(2 * size - 4 * BLOCK, stats.bytes_in);
+  CHECK_LE(stats.bytes_in, 2 * size);
+  CHECK_EQ(stats.bytes_out, stats.bytes_in);
 }
 
 TEST_ON(ON_DRIVERS, launch_never_evicts_its_own_arguments) {

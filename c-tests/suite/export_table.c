@@ -82,6 +82,7 @@ const export_row *new_export_table(const target *t, handle_set live) {
       ROW(co_backend_select, ON_ALL, ID(BACKEND), RANGE(0), NEW(backend)),
       ROW(co_backend_synchronize, ON_ALL, ID(BACKEND)),
       ROW(co_backend_trim, ON_ALL, ID(BACKEND)),
+      ROW(co_backend_on_shortage, ON_ALL, ID(BACKEND), AS_GIVEN(NULL), AS_GIVEN(NULL)),
       ROW(co_backend_get_stats, ON_ALL, ID(BACKEND), OUT),
       ROW(co_backend_report, ON_ALL, ID(BACKEND), OUT, CAPACITY, OUT),
       ROW(co_alloc, ON_ALL, ID(BACKEND), BYTES, NEW(mem)),

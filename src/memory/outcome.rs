@@ -23,7 +23,7 @@ impl Eq for Outcome {}
 
 impl Outcome {
     pub fn set(&self, result: Result) -> Result {
-        self.0.get_or_init(|| result).clone()
+        self.0.get_or_init(|| result.map_err(Error::for_good)).clone()
     }
 
     pub fn is_known(&self) -> bool {
