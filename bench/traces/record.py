@@ -133,7 +133,7 @@ class Experts(nn.Module):
         loads = [int(chosen.numel() * share / sum(shares)) for share in shares]
         loads[0] += chosen.numel() - sum(loads)
         result = torch.zeros_like(rows)
-        for expert, slots in zip(self.experts, chosen.flatten().argsort().split(loads)):
+        for expert, slots in zip(self.experts, chosen.flatten().argsort().split(loads), strict=True):
             mine = slots // 2
             result.index_add_(0, mine, expert(rows[mine]) * weights.flatten()[slots, None])
         return result.view_as(hidden)
