@@ -9,6 +9,7 @@
 #include <array>
 #include <complex>
 #include <iterator>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -156,6 +157,17 @@ public:
   void synchronize() const { check(co_backend_synchronize(get())); }
   void trim() const { check(co_backend_trim(get())); }
   co_stats stats() const { return detail::result_of<co_stats>(co_backend_get_stats, get()); }
+
+  // Calls release(bytes_needed) before the backend evicts or fails. It is kept by reference, and must not
+  // throw.
+  template <class Release> void on_shortage(Release &release) const {
+    const auto call = [](size_t needed, void *user) noexcept {
+      (*reinterpret_cast<Release *>(user))(needed);
+    };
+    const void *user = reinterpret_cast<const void *>(std::addressof(release));
+    check(co_backend_on_shortage(get(), call, const_cast<void *>(user)));
+  }
+  void on_shortage(std::nullptr_t) const { check(co_backend_on_shortage(get(), nullptr, nullptr)); }
 
   std::string report() const {
     std::string json;

@@ -180,6 +180,7 @@ void loans_end_with_their_scope(const Backend &backend) {
   ended.reset();
   EXPECT(ended.size() == 0 && tensor.acquire(backend).size() == 24);
   tensor.advise(CO_ADVICE_EXCLUSIVE);
+  tensor.advise(CO_ADVICE_KEEP);
   EXPECT_THROWS(CO_ERR_INVALID_HANDLE, Tensor().advise(CO_ADVICE_EXCLUSIVE));
 
   const auto numbers = tensor.reshape({6}).borrow<const int32_t>(host);
@@ -257,6 +258,31 @@ void launch_refuses_what_the_kernel_would_misread(const Backend &backend) {
   EXPECT(ints.acquire(backend, CO_READ).to_vector<int32_t>() == Numbers(8, 100));
 }
 
+size_t needed_by_function = 0;
+void note_shortage(size_t needed) { needed_by_function = needed; }
+
+void shortages_call_any_callable(const Backend &backend) {
+  constexpr size_t limit = 1 << 20;
+  const co_device device = backend.devices().front();
+  co_backend_config config{};
+  config.devices = &device;
+  config.device_count = 1;
+  config.memory_limit = limit;
+  const Backend small(config);
+  Memory cache(small, limit);
+  const auto drop_cache = [&](size_t) { cache.reset(); };
+  small.on_shortage(drop_cache);
+  const Memory granted(small, limit);
+  EXPECT(!cache);
+
+  small.on_shortage(note_shortage);
+  EXPECT_THROWS(CO_ERR_OUT_OF_MEMORY, Memory(small, 4096));
+  EXPECT(std::exchange(needed_by_function, 0) == 4096);
+  small.on_shortage(nullptr);
+  EXPECT_THROWS(CO_ERR_OUT_OF_MEMORY, Memory(small, 4096));
+  EXPECT(needed_by_function == 0);
+}
+
 #define CASE(function) std::make_pair(#function, &function)
 const std::array cases = {CASE(owners_free_once),
                           CASE(only_reset_reports_a_failed_free),
@@ -265,6 +291,7 @@ const std::array cases = {CASE(owners_free_once),
                           CASE(streams_queue_work),
                           CASE(raw_objects_belong_to_their_framework),
                           CASE(backends_describe_themselves),
+                          CASE(shortages_call_any_callable),
                           CASE(loans_end_with_their_scope),
                           CASE(launch_packs_every_kind_of_argument),
                           CASE(launch_refuses_what_the_kernel_would_misread)};

@@ -1,12 +1,14 @@
 """Devices, backends, and the backends that the whole process shares."""
 
+import itertools
 import json
 import os
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias
+from weakref import WeakValueDictionary
 
 from . import _core
 from ._closable import Unique
@@ -55,6 +57,21 @@ class Stats(NamedTuple):
     bytes_in: int
     bytes_out: int
     evicted_bytes: int
+
+
+@dataclass
+class _ShortageCallback:
+    release: Callable[[int], object]
+
+
+# By the number that the library holds. Each lives as long as its Backend, even if it refers to that Backend.
+_shortage_callbacks: WeakValueDictionary[int, _ShortageCallback] = WeakValueDictionary()
+_callback_numbers = itertools.count(1)
+
+
+def _announce_shortage(number: int, needed: int) -> None:
+    if callback := _shortage_callbacks.get(number):
+        callback.release(needed)
 
 
 class Backend(Unique):
@@ -110,6 +127,20 @@ class Backend(Unique):
     def trim(self) -> None:
         """Returns idle memory to the driver."""
         _core.backend_trim(self._handle)
+
+    def on_shortage(self, release: Callable[[int], object] | None) -> None:
+        """Calls `release(bytes_needed)` before the backend evicts or fails, for as long as this object lives.
+
+        None removes it. An exception from it goes to `sys.unraisablehook`, and the request goes on.
+        """
+        number, callback = 0, None
+        if release is not None:
+            if not callable(release):
+                raise wrong_type("a callable or None", release)
+            number = next(_callback_numbers)
+            callback = _shortage_callbacks[number] = _ShortageCallback(release)
+        _core.backend_on_shortage(self._handle, _announce_shortage, number)
+        self._shortage_callback = callback
 
     def stats(self) -> Stats:
         return Stats(*_core.backend_stats(self._handle))

@@ -53,9 +53,13 @@ class Access(Named):
 
 
 class Advice(Named):
-    """EXCLUSIVE promises that an import's producer leaves the bytes alone until the tensor is freed."""
+    """EXCLUSIVE promises that an import's producer leaves the bytes alone until the tensor is freed.
+
+    KEEP has the bytes evicted only when nothing else is left.
+    """
 
     EXCLUSIVE = 1
+    KEEP = 2
 
 
 class Language(Named):

@@ -131,7 +131,10 @@ class Tensor(Closable):
         _core.tensor_evict(self._handle, self._backend_or(backend)._handle)
 
     def advise(self, advice: Advice | str) -> None:
-        """With "exclusive", an import is cached like any other tensor, and written back when it is freed."""
+        """With "exclusive", an import is cached like any other tensor, and written back when it is freed.
+
+        With "keep", the tensor is evicted only when nothing else is left.
+        """
         _core.tensor_advise(self._handle, Advice.of(advice))
 
     def copy(self, backend: BackendLike | None = None) -> "Tensor":

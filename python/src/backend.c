@@ -70,6 +70,29 @@ static PyObject *backend_trim(PyObject *module, PyObject *handle) {
   return none_if(to_id(handle, &backend) && CALL(co_backend_trim(backend)));
 }
 
+/* Takes a number and the bytes needed. The library holds only the number, so a callback that is replaced or
+ * collected while another thread runs short leaves no pointer behind. */
+static PyObject *announce_shortage;
+
+static void on_shortage(size_t needed, void *number) {
+  PyGILState_STATE state;
+  if (!enter_python(&state)) return;
+  PyObject *result = PyObject_CallFunction(announce_shortage, "KK", (unsigned long long)(uintptr_t)number,
+                                           (unsigned long long)needed);
+  if (!result) PyErr_WriteUnraisable(announce_shortage);
+  Py_XDECREF(result);
+  leave_python(state);
+}
+
+static PyObject *backend_on_shortage(PyObject *module, PyObject *args) {
+  co_backend backend;
+  PyObject *announce;
+  size_t number;
+  if (!PyArg_ParseTuple(args, "O&OO&", to_id, &backend, &announce, to_size, &number)) return NULL;
+  if (!announce_shortage) announce_shortage = Py_NewRef(announce);
+  return none_if(CALL(co_backend_on_shortage(backend, number ? on_shortage : NULL, (void *)number)));
+}
+
 static PyObject *backend_stats(PyObject *module, PyObject *handle) {
   co_backend backend;
   co_stats stats;
@@ -105,6 +128,7 @@ PyMethodDef backend_functions[] = {{"devices", devices, METH_VARARGS, NULL},
                                    {"backend_select", backend_select, METH_VARARGS, NULL},
                                    {"backend_synchronize", backend_synchronize, METH_O, NULL},
                                    {"backend_trim", backend_trim, METH_O, NULL},
+                                   {"backend_on_shortage", backend_on_shortage, METH_VARARGS, NULL},
                                    {"backend_stats", backend_stats, METH_O, NULL},
                                    {"backend_report", backend_report, METH_O, NULL},
                                    {"backend_raw", backend_raw, METH_O, NULL},

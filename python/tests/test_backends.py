@@ -21,6 +21,7 @@ def header_constants():
 def test_constants_match_the_header():
     ours = {f"CO_ERR_{status.name}" if status else "CO_OK": status for status in coaster.Status}
     ours |= {f"CO_DEVICE_{member.name}": member for member in coaster.DeviceType}
+    ours |= {f"CO_ADVICE_{member.name}": member for member in coaster.Advice}
     for enum in coaster.Framework, coaster.Access, coaster.Language:
         ours |= {f"CO_{member.name}": member for member in enum}
     for dtype in coaster.DType:
