@@ -12,6 +12,20 @@ target_link_libraries(coaster_reload PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 add_executable(coaster_planted_faults planted_faults.c)
 target_link_libraries(coaster_planted_faults PRIVATE test_main)
 
+# Only the program is instrumented, as when a user links the installed library.
+add_executable(coaster_planted_faults_asan planted_faults.c)
+target_link_libraries(coaster_planted_faults_asan PRIVATE test_main)
+target_compile_options(coaster_planted_faults_asan PRIVATE -fsanitize=address)
+target_link_options(coaster_planted_faults_asan PRIVATE -fsanitize=address)
+
+function(add_asan_test fault report)
+  add_test(NAME robustness.asan_${fault} COMMAND coaster_planted_faults_asan --no-fork --devices native ${fault})
+  set_tests_properties(robustness.asan_${fault} PROPERTIES ENVIRONMENT COASTER_POOL=off LABELS robustness
+                       PASS_REGULAR_EXPRESSION "AddressSanitizer: ${report}")
+endfunction()
+add_asan_test(block_overrun heap-buffer-overflow)
+add_asan_test(block_use_after_free heap-use-after-free)
+
 # add_robustness_test(NAME [DISCRETE_OPENCL] COMMAND ...) runs on the fake CUDA driver and the OpenCL shim.
 function(add_robustness_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test DISCRETE_OPENCL "" COMMAND)

@@ -206,6 +206,30 @@ static void eviction(stage *on) {
   expect_tensor(on, tensors[2], on->host, noise(MIB, 2), MIB);
 }
 
+static void free_cache(size_t needed, void *cache) {
+  (void)needed;
+  co_free(*(co_mem *)cache);
+}
+
+/* A full device makes room for a large block: by its callback, then among small tensors, of which one is
+ * kept. */
+static void making_room(stage *on) {
+  enum { SIZE = MIB / 4, TENSORS = 8 };
+  co_backend backend = on->device->backend;
+  co_mem *cache = new_bytes(sizeof *cache, 0);
+  *cache = try_alloc(on, backend, SIZE, 0);
+  TRY(co_backend_on_shortage(backend, free_cache, cache));
+  co_tensor tensors[TENSORS];
+  for (size_t i = 0; i < TENSORS; i++) {
+    tensors[i] = try_tensor(on, backend, noise(SIZE, i), SIZE);
+    add_witness(on, (witness){.tensor = tensors[i], .bytes = noise(SIZE, i), .size = SIZE});
+  }
+  TRY(co_tensor_advise(tensors[1], CO_ADVICE_KEEP));
+  for (size_t i = 0; i < TENSORS; i += 2) TRY(co_free(try_loan(on, tensors[i], backend, CO_READ_WRITE)));
+  TRY(co_fill(try_alloc(on, backend, 3 * SIZE, 0), 0, 3 * SIZE, "b", 1, CO_BLOCKING));
+  for (size_t i = 0; i < TENSORS; i += 3) expect_tensor(on, tensors[i], backend, noise(SIZE, i), SIZE);
+}
+
 static void call_deleter(void *holder) {
   DLManagedTensorVersioned *managed = *(DLManagedTensorVersioned **)holder;
   if (managed) managed->deleter(managed);
@@ -260,6 +284,7 @@ const scene scenes[] = {{SCENE(allocation)},
                         {SCENE(routes)},
                         {SCENE(launches), .has_kernels = true},
                         {SCENE(eviction), .memory_limit = 2 * MIB + MIB / 2},
+                        {SCENE(making_room), .memory_limit = 2 * MIB},
                         {SCENE(raw_objects)},
                         {SCENE(dlpack)}};
 const size_t scene_count = COUNT(scenes);

@@ -2,6 +2,7 @@
 #include "machine.h"
 
 #include <fake_cuda.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* For bytes that the library leaves undefined. */
@@ -128,6 +129,24 @@ OPERATION(wait) {
   }
 }
 
+/* These run in the middle of another call, whose backend may have lost its handle. */
+static void trim_on_shortage(size_t needed, void *backend) {
+  (void)needed;
+  if (co_backend_trim((co_backend){(uintptr_t)backend}) == CO_ERR_INTERNAL) abort();
+}
+
+static void allocate_on_shortage(size_t needed, void *backend) {
+  co_mem mem = {0};
+  if (co_alloc((co_backend){(uintptr_t)backend}, needed / 2, &mem) == CO_ERR_INTERNAL) abort();
+  if (co_free(mem) != CO_OK) abort();
+}
+
+OPERATION(watch_for_shortages) {
+  static void (*const callbacks[])(size_t, void *) = {NULL, trim_on_shortage, allocate_on_shortage};
+  co_backend backend = take_backend(m);
+  CALL(co_backend_on_shortage(backend, *TAKE_SLOT(callbacks), (void *)(uintptr_t)backend.id));
+}
+
 OPERATION(manage_backend) {
   co_backend backend = take_backend(m);
   char report[256];
@@ -175,7 +194,7 @@ OPERATION(inject_fault) {
   faults->fail(call, 1 + choice % (choice >= 224 ? 16 : 3), m->fault_lasts);
 }
 
-operation *const object_operations[] = {allocate,       allocate,     view,    pass_through_raw, take_pointer,
-                                        make_tensor,    slice,        acquire, acquire,          move_tensor,
-                                        make_stream,    record_event, wait,    free_mem,         free_other,
-                                        manage_backend, inject_fault, NULL};
+operation *const object_operations[] = {
+    allocate,   allocate,       view,         pass_through_raw,    take_pointer, make_tensor, slice,
+    acquire,    acquire,        move_tensor,  make_stream,         record_event, wait,        free_mem,
+    free_other, manage_backend, inject_fault, watch_for_shortages, NULL};

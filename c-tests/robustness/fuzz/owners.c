@@ -48,12 +48,13 @@ OPERATION(import) {
 }
 
 OPERATION(advise) {
-  static const uint32_t choices[] = {0, CO_ADVICE_EXCLUSIVE, UINT32_MAX};
+  static const uint32_t choices[] = {0, CO_ADVICE_EXCLUSIVE, CO_ADVICE_KEEP,
+                                     CO_ADVICE_EXCLUSIVE | CO_ADVICE_KEEP, UINT32_MAX};
   const shadowed *tensor = TAKE_SLOT(m->tensors);
   uint32_t advice = *TAKE_SLOT(choices);
   if (!CALL(co_tensor_advise(AS_TENSOR(tensor), advice))) return;
   CHECK(advice != UINT32_MAX);
-  if (advice) keep_producer_away(m, tensor);
+  if (advice & CO_ADVICE_EXCLUSIVE) keep_producer_away(m, tensor);
 }
 
 static bool is_on_loan(const machine *m, const lent_memory *own) {
