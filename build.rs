@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// The files of `src/ffi`, in the order of the header.
-const API: [&str; 11] = [
+const API: [&str; 12] = [
     "constants",
     "handles",
     "status",
@@ -17,6 +17,7 @@ const API: [&str; 11] = [
     "raw",
     "tensor",
     "kernel",
+    "threads",
 ];
 
 const DLPACK: &str = "struct DLManagedTensorVersioned";

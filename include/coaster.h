@@ -647,6 +647,12 @@ co_status co_launch_typed(struct co_kernel kernel,
                           size_t count,
                           struct co_stream stream);
 
+// Sets the most threads that share a copy or a native kernel, the calling one included, and the CPUs
+// that the library's threads run on. A `count` of 0 means $COASTER_THREADS, or else one for each CPU.
+// A `cpu_count` of 0 means $COASTER_CPUS, or else the CPUs that the process was given.
+// It holds for the whole process, and may be called at any time.
+co_status co_set_threads(size_t count, const uint32_t *cpus, size_t cpu_count);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus

@@ -95,6 +95,11 @@ template <class T> inline constexpr co_dtype dtype_of = detail::dtype_of<std::re
 
 inline constexpr co_stream blocking{0};
 
+// The most threads that share a job, and the CPUs of the library's threads. 0 and {} are the defaults.
+inline void set_threads(size_t count, const std::vector<uint32_t> &cpus = {}) {
+  check(co_set_threads(count, cpus.data(), cpus.size()));
+}
+
 // Holds one handle, or none, and frees it at the end of its scope.
 template <class Handle, co_status (*Free)(Handle)> class Owner {
 public:

@@ -407,3 +407,5 @@ co_status co_launch_typed(struct co_kernel kernel,
                           const co_dtype *dtypes,
                           size_t count,
                           struct co_stream stream);
+
+co_status co_set_threads(size_t count, const uint32_t *cpus, size_t cpu_count);

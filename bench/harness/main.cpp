@@ -1,4 +1,5 @@
 #include "harness/jobs.hpp"
+#include "harness/member.hpp"
 
 #include <charconv>
 #include <cstdio>
@@ -64,6 +65,7 @@ std::vector<Job> jobs_for(const Request &request) {
 } // namespace
 
 int main(int count, char **arguments) try {
+  if (count == 2 && std::strcmp(arguments[1], member_option) == 0) return serve_as_member();
   Request request;
   for (int index = 1; index < count; index++) {
     if (std::strcmp(arguments[index], "--help") == 0) return print_usage(), 0;

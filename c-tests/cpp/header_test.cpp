@@ -283,6 +283,11 @@ void shortages_call_any_callable(const Backend &backend) {
   EXPECT(needed_by_function == 0);
 }
 
+void set_threads_takes_a_list_of_cpus(const Backend &) {
+  EXPECT_THROWS(CO_ERR_INVALID_ARGUMENT, set_threads(2, {1u << 20}));
+  EXPECT_THROWS(CO_OK, set_threads(0));
+}
+
 #define CASE(function) std::make_pair(#function, &function)
 const std::array cases = {CASE(owners_free_once),
                           CASE(only_reset_reports_a_failed_free),
@@ -292,6 +297,7 @@ const std::array cases = {CASE(owners_free_once),
                           CASE(raw_objects_belong_to_their_framework),
                           CASE(backends_describe_themselves),
                           CASE(shortages_call_any_callable),
+                          CASE(set_threads_takes_a_list_of_cpus),
                           CASE(loans_end_with_their_scope),
                           CASE(launch_packs_every_kind_of_argument),
                           CASE(launch_refuses_what_the_kernel_would_misread)};

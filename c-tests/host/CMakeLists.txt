@@ -1,5 +1,5 @@
 # What belongs to the program around the library: its signals and its threads.
-add_executable(coaster_host signals.c threads.c ../robustness/children.c)
+add_executable(coaster_host placement.c signals.c threads.c ../robustness/children.c)
 target_include_directories(coaster_host PRIVATE ../robustness)
 target_link_libraries(coaster_host PRIVATE test_main)
 

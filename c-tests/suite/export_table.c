@@ -75,6 +75,7 @@ const export_row *new_export_table(const target *t, handle_set live) {
       ROW(co_status_name, 0, {0}),
       ROW(co_last_error, 0, {0}),
       ROW(co_version, 0, {0}),
+      ROW(co_set_threads, ON_ALL, AS_GIVEN(0), AS_GIVEN(NULL), LENGTH(0)),
       ROW(co_devices, ON_ALL, ONE_OF(t->info.framework), OUT, CAPACITY, OUT),
       ROW(co_device_get_info, ON_ALL, ID(DEVICE), OUT),
       ROW(co_backend_new, ON_ALL, AS_GIVEN(KEPT(co_backend_config, .framework = CO_NATIVE)), NEW(backend)),

@@ -14,6 +14,7 @@ from ._loan import Loan
 from ._memory import Memory, Region, read_batch, write_batch
 from ._stream import Event, Stream
 from ._tensor import Tensor
+from ._threads import set_threads
 
 __version__ = _core.VERSION
 
@@ -46,6 +47,7 @@ __all__ = [
     "from_dlpack",
     "get_backend",
     "read_batch",
+    "set_threads",
     "upload",
     "write_batch",
 ]

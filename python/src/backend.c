@@ -122,7 +122,16 @@ static PyObject *backend_raw(PyObject *module, PyObject *handle) {
   return to_id(handle, &backend) && CALL(co_backend_as_raw(backend, &raw)) ? PyLong_FromVoidPtr(raw) : NULL;
 }
 
+static PyObject *set_threads(PyObject *module, PyObject *args) {
+  size_t count;
+  const uint32_t *cpus;
+  Py_ssize_t cpu_bytes;
+  if (!PyArg_ParseTuple(args, "O&y#", to_size, &count, &cpus, &cpu_bytes)) return NULL;
+  return none_if(CALL(co_set_threads(count, cpus, cpu_bytes / sizeof *cpus)));
+}
+
 PyMethodDef backend_functions[] = {{"devices", devices, METH_VARARGS, NULL},
+                                   {"set_threads", set_threads, METH_VARARGS, NULL},
                                    {"backend_devices", backend_devices, METH_O, NULL},
                                    {"backend_new", backend_new, METH_VARARGS, NULL},
                                    {"backend_select", backend_select, METH_VARARGS, NULL},

@@ -62,6 +62,7 @@ pub struct Backend {
 impl Backend {
     fn on(devices: Vec<&'static Device>, limit: Option<usize>, borrowed: Option<usize>) -> Result<Self> {
         trace::start()?;
+        crate::workers::read_variables()?;
         let policy = pool_policy(limit)?;
         let member =
             |device| BackendDevice { node: OnceCell::new(), device, policy, hook: Arc::default(), borrowed };

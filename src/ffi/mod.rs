@@ -16,6 +16,7 @@ mod raw;
 mod status;
 mod stream;
 mod tensor;
+mod threads;
 mod transfer;
 
 use crate::error::{Result, catch_panic};

@@ -22,6 +22,7 @@ pub(crate) use at_load_and_exit;
 /// Sets this layer up. Runs once, at load.
 pub fn prepare() {
     load_time();
+    super::placement::remember_cpus_at_load();
     super::last_error::prepare();
     super::process::watch_forks();
     let own_file = super::library::file_name_at(prepare as fn() as usize).unwrap_or_default();

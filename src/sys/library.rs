@@ -122,6 +122,24 @@ pub(super) fn file_name_at(address: usize) -> Option<String> {
     path?.rsplit('/').next().map(String::from)
 }
 
+/// The libraries that are already loaded and whose file names start so.
+pub(super) fn loaded_with_prefix(prefix: &str) -> Vec<Library> {
+    let mut paths = Vec::new();
+    any_object(|object, _| {
+        // SAFETY: the name is terminated, and the object stays loaded during the visit.
+        let path = unsafe { CStr::from_ptr(object.dlpi_name) }.to_string_lossy();
+        if path.rsplit('/').next().is_some_and(|name| name.starts_with(prefix)) {
+            paths.push(path.into_owned());
+        }
+        false
+    });
+    // SAFETY: nothing is loaded, so no constructor runs.
+    let open = |path| unsafe {
+        libloading::os::unix::Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
+    };
+    paths.iter().flat_map(open).map(|library| Library(ManuallyDrop::new(library.into()))).collect()
+}
+
 /// The text that a driver wrote into `bytes`.
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes)).trim().to_owned()

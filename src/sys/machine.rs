@@ -1,28 +1,22 @@
 //! The processor and the memory, and how much of them the process may use.
 
+use super::cgroup;
 use super::pages::page_size;
-use super::process::PerProcess;
-use super::thread::{self, uncancellable};
-use once_cell::race::OnceNonZeroUsize;
+use super::thread::uncancellable;
 use std::io::{BufRead, BufReader};
-use std::num::NonZero;
+use std::path::Path;
 
-/// The cores that the library's threads may use, by the main thread's affinity and the quota.
-pub fn cores() -> usize {
-    static CORES: PerProcess<OnceNonZeroUsize> = PerProcess::new();
-    CORES.get().get_or_init(count_cores).get()
-}
-
-#[cold]
-fn count_cores() -> NonZero<usize> {
-    let count = || uncancellable(std::thread::available_parallelism).unwrap_or(NonZero::<usize>::MIN);
-    // The caller may be pinned, while a thread of the library has the main thread's affinity.
-    if thread::is_main() { count() } else { thread::run_on_another(count).unwrap_or_else(|_| count()) }
-}
-
+/// The machine's memory, or the limit of the process's container if that is less.
 pub fn memory_bytes() -> usize {
     // SAFETY: `sysconf` only reads.
-    unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * page_size() }
+    let installed = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * page_size() };
+    cgroup::memory_limit(Path::new("/")).map_or(installed, |limit| limit.min(installed))
+}
+
+/// All that the machine has, whether or not the process may use them.
+pub fn cpu_count() -> usize {
+    // SAFETY: `sysconf` only reads.
+    uncancellable(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }).max(1) as usize
 }
 
 pub fn processor_name() -> Option<String> {

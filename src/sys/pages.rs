@@ -1,6 +1,6 @@
 //! Zeroed host memory, straight from the kernel.
 
-use super::{machine, thread};
+use super::{placement, thread};
 use crate::error::Result;
 use crate::sync::assert_may_block;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -79,7 +79,7 @@ impl Pages {
         // SAFETY: each address is inside the mapping, which holds only zeros and has no user yet.
         let touch = |address: usize| unsafe { (address as *mut u8).write_volatile(0) };
         let (next, end) = (AtomicUsize::new(self.address), self.address + self.size);
-        let threads = machine::cores().min(self.size / HUGE_PAGE);
+        let threads = placement::threads().min(self.size / HUGE_PAGE);
         thread::run_on_several(threads, &|| {
             loop {
                 let start = next.fetch_add(HUGE_PAGE, Relaxed);

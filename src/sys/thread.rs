@@ -1,5 +1,7 @@
 //! The library's own threads, and cancellation of the program's.
 
+use super::placement::{self, Placed};
+use super::priority;
 use super::signals::with_signals_blocked;
 use crate::error::{Result, with_panics_silenced};
 use crate::sync::assert_may_block;
@@ -7,6 +9,8 @@ use std::ffi::{c_int, c_void};
 use std::io::{Error as IoError, Result as IoResult};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
 pub fn id() -> i32 {
@@ -14,8 +18,12 @@ pub fn id() -> i32 {
     unsafe { libc::syscall(libc::SYS_gettid) as i32 }
 }
 
+pub fn main_id() -> i32 {
+    std::process::id().cast_signed()
+}
+
 pub fn is_main() -> bool {
-    id().cast_unsigned() == std::process::id()
+    id() == main_id()
 }
 
 /// Keeps a `pthread_cancel` pending until `work` is over, since it would unwind through the library.
@@ -39,39 +47,47 @@ pub fn uncancellable<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Lets this thread run wherever the main thread may, and not just where its creator is pinned.
-fn unpin() {
-    // SAFETY: the set is plain data of the size given.
-    unsafe {
-        let mut cores: libc::cpu_set_t = std::mem::zeroed();
-        if libc::sched_getaffinity(libc::getpid(), size_of_val(&cores), &mut cores) == 0 {
-            libc::sched_setaffinity(0, size_of_val(&cores), &cores);
-        }
-    }
+/// Runs a new thread's work, without the affinity and the priority of whoever happened to create it.
+fn run_as_own_thread(work: impl FnOnce()) {
+    let _placed = Placed::enter();
+    priority::follow_main_thread();
+    with_panics_silenced(work);
 }
 
 /// Starts a thread that leaves the process's signals to the program's own threads.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     // Native kernels run on these threads, and C code expects the usual stack.
     let builder = std::thread::Builder::new().name(name.into()).stack_size(8 << 20);
-    let start = || {
-        unpin();
-        with_panics_silenced(work);
+    // The new thread takes its CPUs from the placement, which this makes if there is none yet.
+    placement::threads();
+    let has_begun = Arc::new(AtomicBool::new(false));
+    let start = {
+        let has_begun = has_begun.clone();
+        move || {
+            has_begun.store(true, Relaxed);
+            run_as_own_thread(work);
+        }
     };
     with_signals_blocked(|| builder.spawn(start))
+        .inspect(|thread| placement::place_new_thread(thread, &has_begun))
         .map_err(|cause| error!(OutOfMemory, "cannot start a thread: {cause}"))
 }
 
 /// Lets one thread sleep until another wakes it. A wake-up that comes first is not lost.
 #[derive(Default)]
 #[cfg_attr(all(test, shuttle), expect(dead_code, reason = "models have their own"))]
-pub struct Parker(std::sync::OnceLock<std::thread::Thread>);
+pub struct Parker(crate::sync::SpinLock<Option<std::thread::Thread>>);
 
 #[cfg(not(all(test, shuttle)))]
 impl Parker {
     /// Makes this thread the one that sleeps here.
     pub fn attach(&self) {
-        self.0.get_or_init(std::thread::current);
+        let thread = std::thread::current();
+        *self.0.lock() = Some(thread);
+    }
+
+    pub fn detach(&self) {
+        *self.0.lock() = None;
     }
 
     pub fn park(&self) {
@@ -80,7 +96,8 @@ impl Parker {
 
     /// False if no thread is attached.
     pub fn unpark(&self) -> bool {
-        self.0.get().map(std::thread::Thread::unpark).is_some()
+        let thread = self.0.lock().clone();
+        thread.inspect(std::thread::Thread::unpark).is_some()
     }
 }
 
@@ -95,9 +112,8 @@ pub(super) fn run_beside<H, T: Send>(
     stop: impl FnOnce(),
 ) -> (H, IoResult<T>) {
     extern "C" fn start(task: *mut c_void) -> *mut c_void {
-        unpin();
         // SAFETY: this is the task below, which outlives the thread.
-        with_panics_silenced(unsafe { &mut *task.cast::<&mut dyn FnMut()>() });
+        run_as_own_thread(unsafe { &mut *task.cast::<&mut dyn FnMut()>() });
         null_mut()
     }
     assert_may_block();

@@ -1,4 +1,5 @@
-//! Copies between a device and ordinary host memory: left to the driver if small, and else staged.
+//! Copies between a device and ordinary host memory: staged if helpers make that faster, and else left to
+//! the driver.
 
 use super::sides::{DeviceBox, HostBox};
 use super::span::Span;
@@ -7,11 +8,14 @@ use crate::error::{Result, Status};
 use crate::framework::{Layout, Place, Space};
 use crate::memory::{Engine, Submission};
 use crate::stream::Timeline;
+use crate::workers::{self, Help};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// Up to here the driver's own handling of ordinary memory is as fast as staging.
-pub const SMALL_COPY: usize = 384 << 10;
+pub const SMALL_COPY: usize = 192 << 10;
+/// Up to here it is faster than staging whose helpers have to be woken.
+const SHORT_COPY: usize = 384 << 10;
 /// Up to here it is faster than staging whose threads and caches have gone cold.
 const MID_SIZED_COPY: usize = 2 << 20;
 /// After this long, helpers sleep deeply and caches hold other things.
@@ -26,14 +30,40 @@ const MOST_BOUNCE_BUFFERS: usize = 64;
 #[inline]
 pub fn suits_driver(engine: &Engine, layout: &Layout) -> bool {
     let size = layout.size();
-    layout.extent[1] * layout.extent[2] <= MOST_ROWS
-        && (size <= SMALL_COPY || (size <= MID_SIZED_COPY && is_first_after_pause(engine)))
+    has_few_rows(layout)
+        && (size <= SMALL_COPY
+            || workers::cores() == 1
+            || (size <= MID_SIZED_COPY && is_first_after_pause(engine, size)))
 }
 
-fn is_first_after_pause(engine: &Engine) -> bool {
-    let now = Instant::now();
+fn has_few_rows(layout: &Layout) -> bool {
+    layout.extent[1] * layout.extent[2] <= MOST_ROWS
+}
+
+fn is_first_after_pause(engine: &Engine, size: usize) -> bool {
+    let (now, pause) = (Instant::now(), if size <= SHORT_COPY { workers::LINGER } else { PAUSE });
     let last = super::state_of(engine).last_mid_sized_copy.lock().replace(now);
-    last.is_none_or(|last| now - last > PAUSE)
+    last.is_none_or(|last| now - last > pause)
+}
+
+/// A blocking copy that is staged, unless staging has lately been slower than the driver.
+pub fn copy_large(engine: &Engine, direction: Direction, mut device: Span, mut host: Span) -> Result {
+    if !has_few_rows(&device) {
+        return copy_staged(engine, None, direction, device, host).map(drop);
+    }
+    let (payoff, size) = (&super::state_of(engine).payoffs[direction as usize], device.size());
+    let unhelped = payoff.bytes_without_help(size);
+    if unhelped == size {
+        return copy_by_driver(engine, direction, device, host, false);
+    }
+    if unhelped > 0 && device.is_linear() {
+        copy_by_driver(engine, direction, device.slice(0..unhelped), host.slice(0..unhelped), false)?;
+        (device, host) = (device.slice(unhelped..size), host.slice(unhelped..size));
+    }
+    let help = copy_staged(engine, None, direction, device, host)?;
+    // What one thread stages alone takes up to half as long again as the driver's copy.
+    payoff.record(size, help, (device.size() - help.bytes) / 2);
+    Ok(())
 }
 
 /// Pinned memory for a small copy to pass through, since drivers start microseconds sooner on it.
@@ -89,7 +119,7 @@ pub fn copy_by_driver(
     );
     match result {
         Err(error) if error.status() == Status::Unsupported => {
-            copy_staged(engine, None, direction, device, host)
+            copy_staged(engine, None, direction, device, host).map(drop)
         }
         result => result,
     }
@@ -103,7 +133,7 @@ pub fn copy_staged(
     direction: Direction,
     device: Span,
     host: Span,
-) -> Result {
+) -> Result<Help> {
     engine.submit(on, |submission| {
         let device_side = DeviceBox::new(submission, device);
         pipeline::run(submission, direction, device.size(), &HostBox::new(host), &device_side)

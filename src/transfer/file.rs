@@ -18,8 +18,7 @@ const SHARE: usize = 1 << 20;
 
 fn in_parallel(file: &FileRange, direction: Direction, host: Span) -> Result {
     let (size, failure) = (host.size(), OnceCell::new());
-    workers::for_each(size.div_ceil(SHARE), COPY_THREADS, |index| {
-        let share = index * SHARE..size.min((index + 1) * SHARE);
+    workers::for_each_share(size, SHARE, COPY_THREADS, |share| {
         if failure.get().is_none()
             && let Err(error) = file.exchange(direction, share.clone(), host.slice(share), Stores::Cached)
         {
@@ -55,7 +54,7 @@ pub fn copy_file(direction: Direction, used: Use, descriptor: RawFd, offset: u64
     let copy = || match span.place.host() {
         Some(_) => in_parallel(&file, direction, span),
         None => used.allocation.engine().submit(None, |submission| {
-            pipeline::run(submission, direction, size, &file, &DeviceBox::new(submission, span))
+            pipeline::run(submission, direction, size, &file, &DeviceBox::new(submission, span)).map(drop)
         }),
     };
     let (dst, src) = direction.arrange::<Option<&Allocation>>(Some(used.allocation), None);

@@ -35,6 +35,7 @@ use crate::shard::Shard;
 use crate::stream::{Point, Stream, Timeline};
 use crate::sync::{Mutex, SpinLock, assert_may_block, rank};
 use crate::trace;
+use crate::workers::Payoff;
 use across::Bridge;
 use route::{Endpoint, Route};
 use span::Span;
@@ -53,6 +54,8 @@ struct State {
     /// How many have been asked for.
     bounce_buffers: AtomicUsize,
     last_mid_sized_copy: SpinLock<Option<Instant>>,
+    /// Of staging, for each direction.
+    payoffs: [Payoff; 2],
 }
 
 impl EngineState for State {

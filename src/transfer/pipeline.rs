@@ -2,7 +2,7 @@
 //!
 //! Threads copy between the host's side and the `Ring`. The calling thread alone talks to the driver:
 //! it queues pieces of several granules, and opens further granules to the threads as fences pass.
-//! When helpers are few it copies too, so one core is enough.
+//! When helpers are few or behind it copies too, so one core is enough.
 
 #[cfg(all(test, shuttle))]
 mod model;
@@ -11,11 +11,9 @@ use super::Direction;
 use super::ring::{HostSide, Ring};
 use super::span::{HostBuffer, Span};
 use crate::error::Result;
-use crate::framework::native::bytes::COPY_THREADS;
 use crate::framework::{Fence, retry_wait};
 use crate::memory::{LARGEST_STAGING, Submission};
-use crate::sync::Backoff;
-use crate::workers::{self, HelperGroup};
+use crate::workers::{self, Help, HelperGroup};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,8 +23,9 @@ const LARGEST_GRANULE: usize = 128 << 10;
 pub const LARGEST_PIECE: usize = 8 << 20;
 const SMALLEST_RING: usize = 2 << 20;
 /// Each thread must have this much to do.
-const BYTES_PER_THREAD: usize = 64 << 10;
-/// With this many helpers, the calling thread does better to watch the bus than to copy.
+const BYTES_PER_THREAD: usize = 32 << 10;
+const FEWEST_THREADS: usize = 2;
+/// With this many helpers, the calling thread does better to watch the bus, unless they are behind.
 const ENOUGH_HELPERS: usize = 4;
 
 pub trait DeviceSide {
@@ -42,6 +41,10 @@ struct Scheduler<'a> {
     smallest_piece: usize,
     group: &'a HelperGroup<'a>,
     threads: usize,
+    /// The ring's backlog when the last fence passed.
+    last_backlog: usize,
+    /// How many this thread has copied itself.
+    own_granules: usize,
     /// Granules below this are copied on the host's side.
     copied: usize,
     /// Granules below this are in the queue.
@@ -58,8 +61,19 @@ impl<'a> Scheduler<'a> {
         smallest_piece: usize,
         group: &'a HelperGroup,
     ) -> Self {
-        let (threads, in_flight) = (ring.fewest_threads(), VecDeque::new());
-        Self { ring, device, record_fence, smallest_piece, group, threads, copied: 0, queued: 0, in_flight }
+        Self {
+            ring,
+            device,
+            record_fence,
+            smallest_piece,
+            group,
+            threads: *ring.threads().start(),
+            last_backlog: 0,
+            own_granules: 0,
+            copied: 0,
+            queued: 0,
+            in_flight: VecDeque::new(),
+        }
     }
 
     fn is_upload(&self) -> bool {
@@ -92,13 +106,24 @@ impl<'a> Scheduler<'a> {
 
     /// Called as a fence passes.
     fn resize_group(&mut self) {
-        let ring = self.ring;
-        let (is_behind, is_ahead) = match ring.direction {
-            Direction::In => (self.in_flight.len() < 2, self.in_flight.len() > 2),
-            Direction::Out => (ring.backlog() > ring.slots() / 3, ring.backlog() == 0),
+        let (backlog, bounds) = (self.ring.backlog(), self.ring.threads());
+        let (is_behind, is_ahead) = match self.ring.direction {
+            Direction::In => (backlog > 0 && self.in_flight.len() < 2, self.in_flight.len() > 2),
+            Direction::Out => (backlog > self.last_backlog.max(self.threads), backlog == 0),
         };
-        self.threads = (self.threads + usize::from(is_behind) - usize::from(is_ahead))
-            .clamp(ring.fewest_threads(), COPY_THREADS);
+        self.last_backlog = backlog;
+        // While an invited helper is missing, a further one would come no sooner.
+        let grows = is_behind && self.group.helpers() + 1 >= self.threads;
+        // Once around the ring, a download has shown what the bus needs, and a slow one needs few.
+        let has_settled = !self.is_upload() && self.copied > self.ring.slots();
+        let fewest = if has_settled { FEWEST_THREADS } else { *bounds.start() };
+        self.threads =
+            (self.threads + usize::from(grows) - usize::from(is_ahead)).clamp(fewest, *bounds.end());
+    }
+
+    fn should_copy(&self) -> bool {
+        let helpers = self.group.helpers();
+        self.in_flight.is_empty() || helpers < ENOUGH_HELPERS || self.ring.backlog() > 2 * helpers
     }
 
     fn enqueue(&mut self, end: usize) -> Result {
@@ -121,13 +146,15 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    fn run(&mut self) -> Result {
+    /// Gives the bytes that this thread has copied itself.
+    fn run(&mut self) -> Result<usize> {
         // Helpers stop at a failure.
-        self.run_until_done().inspect_err(|error| self.ring.fail(error.clone()))
+        self.run_until_done().inspect_err(|error| self.ring.fail(error.clone()))?;
+        Ok(self.ring.bytes(0..self.own_granules).len())
     }
 
     fn run_until_done(&mut self) -> Result {
-        let (ring, mut backoff) = (self.ring, Backoff::default());
+        let (ring, group, mut wait) = (self.ring, self.group, None);
         // A download's first piece should be on its way while helpers wake.
         if let Some(end) = self.next_piece() {
             self.enqueue(end)?;
@@ -146,20 +173,22 @@ impl<'a> Scheduler<'a> {
             let is_starved = ring.backlog() <= self.group.helpers();
             let fence = self.in_flight.front().map(|(_, fence)| fence);
             if (piece.is_none() || is_starved) && fence.map_or(Ok(false), |fence| fence.is_done())? {
+                wait = None;
                 self.retire();
             } else if let Some(end) = piece {
+                wait = None;
                 self.enqueue(end)?;
-            } else if (fence.is_none() || self.group.helpers() < ENOUGH_HELPERS) && ring.copy_one() {
-                // This thread has copied a granule itself.
+            } else if self.should_copy() && ring.copy_one() {
+                wait = None;
+                self.own_granules += 1;
             } else if let Some(fence) = fence.filter(|_| !self.is_upload() || self.copied == ring.opened()) {
+                wait = None;
                 fence.wait()?;
                 self.retire();
             } else {
-                self.group.check();
-                backoff.pause();
-                continue;
+                group.check();
+                wait.get_or_insert_with(|| group.wait()).pause();
             }
-            backoff = Backoff::default();
         }
     }
 }
@@ -171,7 +200,7 @@ pub fn run(
     size: usize,
     host: &dyn HostSide,
     device: &dyn DeviceSide,
-) -> Result {
+) -> Result<Help> {
     let granule = (size / 32).clamp(SMALLEST_GRANULE, LARGEST_GRANULE).next_power_of_two();
     let wanted = size.min(LARGEST_STAGING);
     // Concurrent transfers settle for less, and when staging runs out, for ordinary memory.
@@ -179,11 +208,13 @@ pub fn run(
     let buffer = HostBuffer::lease(submission, sizes, size.min(SMALLEST_RING))?;
     let ring = Ring::new(host, direction, size, granule, buffer.span());
     let smallest_piece = submission.engine.device.traits.worthwhile_copy.div_ceil(granule);
-    let result = workers::with_helpers(&|| ring.help(), |group| {
+    let (own_bytes, delay) = workers::with_helpers(&|| ring.help(), |group| {
         Scheduler::new(&ring, device, &|| submission.queue.record(), smallest_piece, group).run()
     });
+    let result = own_bytes.map(|own_bytes| Help { bytes: size - own_bytes, delay });
     if !buffer.is_pinned() {
-        return result.and(retry_wait(|| submission.queue.finish()));
+        let finished = retry_wait(|| submission.queue.finish());
+        return result.and_then(|help| finished.map(|()| help));
     }
     if direction == Direction::Out && result.is_ok() {
         submission.note_finished();

@@ -6,22 +6,30 @@
 use super::Direction;
 use super::span::Span;
 use crate::error::{Error, Result};
-use crate::framework::native::bytes::{COPY_THREADS, Stores, publish};
+use crate::framework::native::bytes::{Stores, publish};
 use crate::shard::Padded;
-use crate::sync::{assert_may_block, poll};
-use crate::workers;
+use crate::sync::assert_may_block;
 use once_cell::sync::OnceCell;
 #[cfg(all(test, shuttle))]
 use shuttle::sync::atomic::AtomicUsize;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 #[cfg(not(all(test, shuttle)))]
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
 
-/// The group has this size unless it falls behind. More threads would slow the bus down, since they take
-/// its share of memory bandwidth, and it runs at half speed on lines that they still cache.
-const USUAL_THREADS: usize = 8;
-const MORE_THREADS: usize = 12;
+/// Threads count the caller. Those beyond what the bus needs waste CPU time, and even slow the bus down:
+/// they take its share of memory bandwidth, and it runs at half speed on lines that they still cache.
+const DOWNLOAD_THREADS: usize = 5;
+const UPLOAD_THREADS: usize = 7;
+/// A group that falls behind grows up to here.
+const MOST_THREADS: usize = 10;
+/// Below this size much of the time goes to the first and last pieces, which more threads shorten.
+const SHORT_TRANSFER: usize = 16 << 20;
+const SHORT_DOWNLOAD_THREADS: usize = 8;
+const SHORT_UPLOAD_THREADS: usize = 12;
+/// How long a helper waits for the bus before it leaves. It is invited again when the bus moves on.
+const PATIENCE: Duration = Duration::from_micros(20);
 /// A long upload is packed with ordinary stores while it is this far ahead of the bus. They have then
 /// reached the shared cache when the device reads them, which spares it main memory.
 const CACHED_LEAD: usize = 16 << 20;
@@ -124,14 +132,17 @@ impl<'a> Ring<'a> {
         self.direction == Direction::In && self.size >= LONG_UPLOAD
     }
 
-    pub fn fewest_threads(&self) -> usize {
-        match self.direction {
+    /// How many threads the transfer starts with, and how many it may grow to.
+    pub fn threads(&self) -> RangeInclusive<usize> {
+        let fewest = match self.direction {
             // A thread that left would strand what it has packed in its own cache.
-            _ if self.is_long_upload() => COPY_THREADS,
-            // An upload that fits the ring has no fences to tell that it is behind.
-            Direction::In if self.slots.len() == self.count => MORE_THREADS,
-            _ => USUAL_THREADS,
-        }
+            _ if self.is_long_upload() => MOST_THREADS,
+            Direction::In if self.size < SHORT_TRANSFER => SHORT_UPLOAD_THREADS,
+            Direction::Out if self.size < SHORT_TRANSFER => SHORT_DOWNLOAD_THREADS,
+            Direction::In => UPLOAD_THREADS,
+            Direction::Out => DOWNLOAD_THREADS,
+        };
+        fewest..=fewest.max(MOST_THREADS)
     }
 
     fn stores(&self, granule: usize) -> Stores {
@@ -166,13 +177,19 @@ impl<'a> Ring<'a> {
         true
     }
 
-    /// A helper's part. It leaves when the device stalls, and is invited again when that moves on.
-    pub fn help(&self) {
-        while poll(workers::LINGER, || self.is_over() || self.backlog() > 0) && !self.is_over() {
-            self.copy_one();
-            if self.surplus.fetch_update(Relaxed, Relaxed, |surplus| surplus.checked_sub(1)).is_ok() {
-                return;
+    /// One step of a helper. False if it should leave.
+    pub fn help(&self) -> bool {
+        let start = Instant::now();
+        while !self.is_over() && start.elapsed() < PATIENCE {
+            if self.copy_one() {
+                return self
+                    .surplus
+                    .fetch_update(Relaxed, Relaxed, |surplus| surplus.checked_sub(1))
+                    .is_err();
             }
+            // Never a yield, after which the caller might wait a time slice for this helper to leave.
+            std::hint::spin_loop();
         }
+        false
     }
 }

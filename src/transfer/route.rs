@@ -108,7 +108,7 @@ impl<'a> Route<'a> {
                 if bus::suits_driver(engine, &dst) || host.is_reached_by(engine) {
                     bus::copy_by_driver(engine, direction, device.span, host.span, false)
                 } else {
-                    self.run_staged(None)
+                    bus::copy_large(engine, direction, device.span, host.span)
                 }
             }
             Path::Peers => {
@@ -129,6 +129,6 @@ impl<'a> Route<'a> {
             _ => (&**Engine::native(), Direction::In),
         };
         let (device, host) = direction.arrange(self.dst.span, self.src.span);
-        bus::copy_staged(engine, on, direction, device, host)
+        bus::copy_staged(engine, on, direction, device, host).map(drop)
     }
 }

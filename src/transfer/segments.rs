@@ -100,7 +100,7 @@ impl<'a> SegmentList<'a> {
                 })
             })?,
             Some(_) => engine.submit(None, |submission| {
-                pipeline::run(submission, direction, size, self, &Scatter::new(submission, self))
+                pipeline::run(submission, direction, size, self, &Scatter::new(submission, self)).map(drop)
             })?,
         }
         self.0.clear();

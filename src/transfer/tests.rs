@@ -3,6 +3,7 @@
 use super::segments::SegmentList;
 use super::*;
 use crate::memory::LARGEST_STAGING;
+use crate::workers::Help;
 use proptest::prelude::*;
 
 fn noise(size: usize, seed: u32) -> Vec<u8> {
@@ -95,5 +96,23 @@ proptest! {
         let stores = crate::framework::native::bytes::Stores::Cached;
         ring::HostSide::exchange(&list, Direction::In, wanted.clone(), whole(&mut staging), stores).unwrap();
         prop_assert_eq!(&staging, &packed[wanted]);
+    }
+}
+
+#[test]
+fn a_copy_is_split_where_its_rest_from_helpers_ends() {
+    const SIZE: usize = (64 << 20) + 3;
+    let mut source = noise(SIZE, 1);
+    for direction in [Direction::In, Direction::Out] {
+        let mut target = vec![0u8; SIZE];
+        let payoff = &state_of(Engine::native()).payoffs[direction as usize];
+        // A twin account tells how long the rest is. All but 5 MiB of it is then used up.
+        let twin = Payoff::default();
+        [payoff, &twin].iter().for_each(|payoff| payoff.record(SIZE, Help::default(), SIZE));
+        let rest = twin.bytes_without_help(usize::MAX);
+        payoff.bytes_without_help(rest - (5 << 20));
+        let (device, host) = direction.arrange(whole(&mut target), whole(&mut source));
+        bus::copy_large(Engine::native(), direction, device, host).unwrap();
+        assert!(target == source);
     }
 }

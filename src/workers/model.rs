@@ -20,6 +20,10 @@ impl Parker {
         self.is_attached.store(1, SeqCst);
     }
 
+    pub fn detach(&self) {
+        self.is_attached.store(0, SeqCst);
+    }
+
     pub fn park(&self) {
         wait_until(|| self.token.swap(0, SeqCst) == 1);
     }
@@ -40,13 +44,14 @@ fn wait_until(is_ready: impl Fn() -> bool) {
 /// Runs `jobs` beside the workers. A last job then needs every worker at once, which fails if one of them
 /// has missed its wake-up or a count has gone wrong.
 fn with_workers(count: u64, jobs: impl FnOnce(&'static Team)) {
-    let team: &Team = Box::leak(Box::new(Team::new(count as usize, Duration::ZERO)));
+    let team: &Team = Box::leak(Box::new(Team::new(count as usize, Duration::ZERO, Duration::ZERO)));
     let arrived = Arc::new(AtomicU64::new(0));
     let start = |worker: &'static Worker| {
         let arrived = arrived.clone();
         worker.parker.attach();
         spawn(move || {
             while arrived.load(SeqCst) < count {
+                assert!(team.wait_until_wanted(worker, true));
                 team.help_once(worker);
             }
         })
@@ -57,6 +62,7 @@ fn with_workers(count: u64, jobs: impl FnOnce(&'static Team)) {
     let arrive = || {
         arrived.fetch_add(1, SeqCst);
         wait_for_all();
+        false
     };
     with_team(team, &arrive, |group| {
         group.invite(count as usize);
@@ -71,12 +77,13 @@ fn short_job(team: &'static Team, invitations: &[usize]) {
     let task = || {
         begun.fetch_add(1, SeqCst);
         assert_eq!(is_over.load(SeqCst), 0);
-        ended.fetch_add(1, SeqCst);
+        // The first piece ends a turn with work left, which opens its place again.
+        ended.fetch_add(1, SeqCst) == 0
     };
     with_team(team, &task, |group| invitations.iter().for_each(|wanted| group.invite(*wanted)));
     is_over.store(1, SeqCst);
     assert_eq!(begun.load(SeqCst), ended.load(SeqCst));
-    assert!(ended.load(SeqCst) <= invitations.iter().sum::<usize>() as u64);
+    assert!(ended.load(SeqCst) <= invitations.iter().sum::<usize>() as u64 + 1);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Copying and filling host memory. Every function trusts its addresses and sizes.
 
 use crate::framework::Layout;
-use crate::workers;
+use crate::sys::process::PerProcess;
+use crate::workers::{self, Payoff};
 
 /// More threads than this only compete for memory bandwidth.
 pub const COPY_THREADS: usize = 15;
@@ -31,9 +32,11 @@ pub fn in_shares(size: usize, share: usize, work: impl Fn(std::ops::Range<usize>
     if size < PARALLEL_FROM {
         return work(0..size);
     }
-    workers::for_each(size.div_ceil(share), COPY_THREADS, |index| {
-        work(index * share..size.min((index + 1) * share))
-    });
+    static PAYOFF: PerProcess<Payoff> = PerProcess::new();
+    if PAYOFF.get().bytes_without_help(size) == size {
+        return work(0..size);
+    }
+    PAYOFF.get().record(size, workers::for_each_share(size, share, COPY_THREADS, work), 0);
 }
 
 #[cfg(target_arch = "x86_64")]

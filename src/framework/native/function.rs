@@ -4,11 +4,11 @@ use super::queue::NativeQueue;
 use crate::error::{Error, Result};
 use crate::framework::{Arg, Function, Grid, Limits, Queue, Signature, concrete};
 use crate::sys::foreign::call_program;
-use crate::workers;
+use crate::workers::{self, HelperGroup};
 use smallvec::SmallVec;
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 pub type NativeFn = unsafe extern "C" fn(begin: *const usize, end: *const usize, args: *const *mut c_void);
@@ -17,8 +17,11 @@ pub type NativeFn = unsafe extern "C" fn(begin: *const usize, end: *const usize,
 const WORTH_SHARING_SECONDS: f32 = 10e-6;
 /// More tiles than threads even out late helpers and uneven items.
 const TILES_PER_THREAD: usize = 16;
-/// A launch that is expected to be short is cut only enough to notice if it is not.
-const TILES_WHEN_SHORT: usize = 4;
+/// A shorter measurement says more about the clock and the call than about the kernel.
+const WORTH_TIMING_SECONDS: f32 = 1e-6;
+/// Alone, the caller runs one tile, and then this many times more in each call. So it soon notices a
+/// launch that is long, and a short one takes few calls.
+const GROWTH: usize = 8;
 
 /// Values and scratch are aligned for any vector type.
 #[derive(Clone, Copy)]
@@ -107,8 +110,8 @@ impl Launch {
         Ok(launch)
     }
 
-    /// Runs the tiles that `claim` hands out.
-    fn work(&self, tiling: &Tiling, mut claim: impl FnMut() -> Option<usize>) -> Result {
+    /// Runs the boxes that `claim` hands out.
+    fn work(&self, mut claim: impl FnMut() -> Option<Tiles>) -> Result {
         let (mut frame, mut pointers) = (SmallVec::<[Line; 4]>::new(), SmallVec::<[*mut c_void; 8]>::new());
         frame.try_reserve_exact(self.frame_lines).map_err(no_memory)?;
         let (mut free, mut value) = (frame.as_mut_ptr(), self.values.as_ptr());
@@ -124,8 +127,7 @@ impl Launch {
             }
         }
         call_program(|| {
-            while let Some(tile) = claim() {
-                let (begin, end) = tiling.bounds(tile);
+            while let Some(Tiles { begin, end, .. }) = claim() {
                 // SAFETY: whoever launched it vouches for the function, and the pointers outlive the call.
                 unsafe { (self.function)(begin.as_ptr(), end.as_ptr(), pointers.as_ptr()) };
             }
@@ -133,38 +135,53 @@ impl Launch {
         Ok(())
     }
 
-    /// Calls helpers at once if the last launch's cost says so, else after a first tile that is slow.
+    /// Calls helpers at once if the last launch's cost says so, else as soon as this one proves long.
     fn run(&self, item_cost: &AtomicU32) -> Result {
         let items: f32 = self.grid.global.iter().map(|count| *count as f32).product();
-        let expected = f32::from_bits(item_cost.load(Relaxed)) * items;
-        let is_long = expected > WORTH_SHARING_SECONDS;
-        let tiling = Tiling::new(
-            &self.grid,
-            if is_long { workers::cores() * TILES_PER_THREAD } else { TILES_WHEN_SHORT },
-        );
-        let tiles = tiling.cuts.iter().product();
-        let (next, is_shared) = (AtomicUsize::new(0), AtomicBool::new(false));
+        let tiling = Tiling::new(&self.grid, workers::cores() * TILES_PER_THREAD);
+        let (tiles, next) = (tiling.cuts.iter().product(), AtomicUsize::new(0));
         let claim = || Some(next.fetch_add(1, Relaxed)).filter(|tile| *tile < tiles);
-        // A helper without room for its frame leaves its tiles to the others.
-        workers::with_helpers(&|| drop(self.work(&tiling, claim)), |group| {
-            let share_if_worth = |seconds: f32| {
-                if seconds > WORTH_SHARING_SECONDS && !is_shared.swap(true, Relaxed) {
-                    group.invite(tiles - 1);
-                }
-            };
-            share_if_worth(expected);
+        let claim_one = || claim().map(|tile| tiling.take(tile, 1));
+        let help = || {
+            // A helper without room for its frame leaves its tiles to the others.
+            let _ = self.work(claim_one);
+            false
+        };
+        let lead = |group: &HelperGroup| {
+            let mut is_shared = f32::from_bits(item_cost.load(Relaxed)) * items > WORTH_SHARING_SECONDS;
+            if is_shared {
+                group.invite(tiles - 1);
+            }
             let (start, mut own_tiles) = (Instant::now(), 0);
-            let projected = |own_tiles| start.elapsed().as_secs_f32() / own_tiles as f32 * tiles as f32;
-            self.work(&tiling, || {
-                if own_tiles == 1 {
-                    share_if_worth(projected(1));
+            let projected = |seconds: f32, own_tiles: usize| seconds / own_tiles as f32 * tiles as f32;
+            self.work(|| {
+                if !is_shared && (1..tiles).contains(&own_tiles) {
+                    let seconds = start.elapsed().as_secs_f32();
+                    if seconds > WORTH_TIMING_SECONDS && projected(seconds, own_tiles) > WORTH_SHARING_SECONDS
+                    {
+                        is_shared = true;
+                        next.store(own_tiles, Relaxed);
+                        group.invite(tiles - own_tiles - 1);
+                    }
                 }
-                claim().inspect(|_| own_tiles += 1)
+                let alone =
+                    || (own_tiles < tiles).then(|| tiling.take(own_tiles, (own_tiles * GROWTH).max(1)));
+                let taken = if is_shared { claim_one() } else { alone() }?;
+                own_tiles += taken.count;
+                Some(taken)
             })?;
-            item_cost.store((projected(own_tiles) / items).to_bits(), Relaxed);
+            item_cost.store((projected(start.elapsed().as_secs_f32(), own_tiles) / items).to_bits(), Relaxed);
             Ok(())
-        })
+        };
+        workers::with_helpers(&help, lead).0
     }
+}
+
+/// Consecutive tiles that form a box of items.
+struct Tiles {
+    count: usize,
+    begin: [usize; 3],
+    end: [usize; 3],
 }
 
 /// Cuts a grid into boxes of whole groups, along its outer axes first so that rows stay long.
@@ -186,14 +203,52 @@ impl Tiling {
         Self { groups, group, cuts }
     }
 
-    fn bounds(&self, mut tile: usize) -> ([usize; 3], [usize; 3]) {
-        let (mut begin, mut end) = ([0; 3], self.group);
+    /// The largest box of at most `most` tiles that starts with `first`.
+    fn take(&self, mut first: usize, mut most: usize) -> Tiles {
+        let mut tiles = Tiles { count: 1, begin: [0; 3], end: self.group };
         for axis in (0..3).filter(|axis| self.groups[*axis] > 1) {
             let (cuts, groups) = (self.cuts[axis], self.groups[axis]);
             let edge = |cut: usize| (groups / cuts * cut + cut.min(groups % cuts)) * self.group[axis];
-            (begin[axis], end[axis]) = (edge(tile % cuts), edge(tile % cuts + 1));
-            tile /= cuts;
+            let (start, length) = (first % cuts, most.min(cuts - first % cuts));
+            (tiles.begin[axis], tiles.end[axis]) = (edge(start), edge(start + length));
+            tiles.count *= length;
+            // Only whole rows can be joined along the next axis.
+            most = if length == cuts { most / cuts } else { 1 };
+            first /= cuts;
         }
-        (begin, end)
+        tiles
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn boxes_of_any_length_cover_each_item_once(
+            global in [1..12usize, 1..12, 1..12],
+            wanted in 1..300usize,
+            lengths in prop::collection::vec(1..80usize, 1..5),
+        ) {
+            let tiling = Tiling::new(&Grid { global, local: None, rank: 3 }, wanted);
+            let (mut visits, mut next) = (vec![0; global.iter().product()], 0);
+            for most in lengths.into_iter().cycle() {
+                if next == tiling.cuts.iter().product::<usize>() {
+                    break;
+                }
+                let Tiles { count, begin, end } = tiling.take(next, most);
+                prop_assert!((1..=most).contains(&count));
+                for (item, visits) in visits.iter_mut().enumerate() {
+                    let at = [item % global[0], item / global[0] % global[1], item / global[0] / global[1]];
+                    *visits += usize::from((0..3).all(|axis| (begin[axis]..end[axis]).contains(&at[axis])));
+                }
+                next += count;
+            }
+            prop_assert!(visits.iter().all(|visits| *visits == 1));
+        }
     }
 }

@@ -10,8 +10,8 @@ use super::catalog::Driver;
 use super::{Buffer, Context, Device, DeviceType, Framework, Language, Owner, Pace, Place, Program, Queue};
 use super::{Space, Traits};
 use crate::error::Result;
-use crate::sys::machine;
 use crate::sys::pages::Pages;
+use crate::sys::{machine, placement};
 use once_cell::race::OnceBox;
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ pub fn device() -> &'static Device {
             kind: DeviceType::Cpu,
             platform: 0,
             ordinal: 0,
-            compute_units: machine::cores() as u64,
+            compute_units: placement::threads() as u64,
             memory_bytes,
             max_alloc_bytes: memory_bytes,
             raw: 0,

@@ -13,6 +13,7 @@ use super::catalog::Driver;
 use super::{Context, Device, DeviceType, Framework, Traits};
 use crate::error::Result;
 use crate::sys::library::{Library, Loaded};
+use crate::sys::machine;
 use api::{Api, cl_info, cl_make};
 use once_cell::sync::OnceCell;
 use opencl_sys::*;
@@ -94,6 +95,10 @@ fn describe(
         let extensions = cl_info!(info_text, api, clGetDeviceInfo(device, CL_DEVICE_EXTENSIONS))?;
         let has = |extension| extensions.split(' ').any(|name| name == extension);
         let can_import = has("cl_khr_device_uuid") && has("cl_khr_external_memory_opaque_fd");
+        let shares_host_memory =
+            number_of(CL_DEVICE_HOST_UNIFIED_MEMORY).is_ok_and(|unified| unified != CL_FALSE);
+        // Drivers report the machine's memory, even in a container that may use less.
+        let most_bytes = if shares_host_memory { machine::memory_bytes() } else { usize::MAX };
         Ok(Device {
             framework: Framework::OpenCl,
             index,
@@ -101,8 +106,8 @@ fn describe(
             platform: number,
             ordinal,
             compute_units: number_of(CL_DEVICE_MAX_COMPUTE_UNITS)?.into(),
-            memory_bytes: bytes(CL_DEVICE_GLOBAL_MEM_SIZE)?,
-            max_alloc_bytes: bytes(CL_DEVICE_MAX_MEM_ALLOC_SIZE)?,
+            memory_bytes: bytes(CL_DEVICE_GLOBAL_MEM_SIZE)?.min(most_bytes),
+            max_alloc_bytes: bytes(CL_DEVICE_MAX_MEM_ALLOC_SIZE)?.min(most_bytes),
             raw,
             name: cl_info!(info_text, api, clGetDeviceInfo(device, CL_DEVICE_NAME))?,
             platform_name: cl_info!(info_text, api, clGetPlatformInfo(platform as _, CL_PLATFORM_NAME))?,
@@ -116,8 +121,7 @@ fn describe(
                 has_copy_kernels: false,
                 exports_buffers: false,
                 pins_in_place: false,
-                shares_host_memory: number_of(CL_DEVICE_HOST_UNIFIED_MEMORY)
-                    .is_ok_and(|unified| unified != CL_FALSE),
+                shares_host_memory,
             },
         })
     }

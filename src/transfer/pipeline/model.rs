@@ -102,7 +102,10 @@ fn transfer(direction: Direction, failing_granule: Option<usize>) -> Result<Vec<
             });
         }
         // The transfer is too small for the scheduler to invite real threads.
-        workers::with_helpers(&|| (), |group| Scheduler::new(&ring, &machine, &record_fence, 1, group).run())
+        workers::with_helpers(&|| false, |group| {
+            Scheduler::new(&ring, &machine, &record_fence, 1, group).run()
+        })
+        .0
     })?;
     if direction == Direction::In {
         record_fence()?.wait()?;
