@@ -16,7 +16,7 @@ static const target *new_hoarder(const target *t) {
   for (size_t i = 0; i < COUNT(batches); i++) teach_pool(batches[i]);
   /* Memory that work has used must go back too, though nobody waits for that work. */
   allocate_batch(batches[0]);
-  co_stream stream = new_stream(hoarder->backend);
+  co_stream stream = new_delayed_stream(hoarder);
   for (size_t i = 0; i < batches[0]->count; i++) OK(co_fill(batches[0]->blocks[i], 0, KIB, "f", 1, stream));
   free_batch(batches[0]);
   CHECK_LE(TOTAL, stats_of(hoarder->backend).reserved_bytes);
