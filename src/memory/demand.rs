@@ -3,6 +3,7 @@
 //! The shares were chosen on the traces in `bench/traces`.
 
 use super::decay::IDLE_TIME;
+use super::rounds::Rounds;
 use std::time::Instant;
 
 /// When the heap grows, it sheds idle buffers down to this share of the peak.
@@ -11,7 +12,6 @@ const MOST_RESERVED_PERCENT: usize = 118;
 /// peak, and their free ranges within the second. Neither can be shed when a larger request comes.
 const MOST_IN_USE_PERCENT: usize = 110;
 const MOST_UNUSED_PERCENT: usize = 25;
-const REMEMBERED_REQUESTS: usize = 1 << 14;
 
 /// A heap's bytes at one moment.
 #[derive(Clone, Copy)]
@@ -26,11 +26,7 @@ pub struct Demand {
     /// So much is not worth a call of the driver.
     trifle: usize,
     peak: usize,
-    /// A hash table of earlier requests.
-    requests: Vec<u32>,
-    has_released: bool,
-    /// What a loop needs reserved to run without the driver, which may be more than its share.
-    needed_by_loop: usize,
+    pub rounds: Rounds,
     /// What was reserved when a surplus last went back, and when that last mattered.
     returned: Option<(usize, Instant)>,
     /// What was reserved again after that. It is no surplus any more.
@@ -50,18 +46,6 @@ impl Demand {
         self.peak = self.peak.max(live);
     }
 
-    /// True if a loop has come round: the same size was asked for beside the same bytes of other
-    /// blocks, and the heap has given memory back, so that a miss now is its own doing.
-    pub fn note_request(&mut self, size: usize, beside: usize) -> bool {
-        const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-        let hash = ((size as u64).wrapping_mul(ODD).rotate_left(32) ^ beside as u64).wrapping_mul(ODD);
-        if self.requests.is_empty() {
-            self.requests = vec![0; REMEMBERED_REQUESTS];
-        }
-        let (slot, mark) = (hash >> (64 - REMEMBERED_REQUESTS.ilog2()), (hash >> 16) as u32 | 1);
-        std::mem::replace(&mut self.requests[slot as usize], mark) == mark && self.has_released
-    }
-
     /// Whether `size` bytes may be taken from an idle buffer of `buffer` bytes.
     pub fn may_split(&self, usage: Usage, size: usize, buffer: usize) -> bool {
         let in_use = usage.in_use + buffer;
@@ -72,14 +56,14 @@ impl Demand {
 
     /// The most that may be reserved with idle buffers among it.
     pub fn most_reserved(&self) -> usize {
-        (self.peak / 100 * MOST_RESERVED_PERCENT).max(self.peak + self.trifle).max(self.needed_by_loop)
+        (self.peak / 100 * MOST_RESERVED_PERCENT).max(self.peak + self.trifle)
     }
 
     /// Comes before a request may grow the heap. A surplus that was not soon needed again teaches nothing.
     pub fn forget_old_surplus(&mut self) -> bool {
         let is_old = self.returned.is_some_and(|(_, at)| at.elapsed() > IDLE_TIME);
         if is_old {
-            (self.returned, self.has_released, self.requests) = Default::default();
+            (self.returned, self.rounds) = Default::default();
         }
         is_old
     }
@@ -87,18 +71,11 @@ impl Demand {
     /// The heap has grown to `reserved` bytes.
     pub fn note_growth(&mut self, reserved: usize, is_in_loop: bool) {
         self.is_draining = false;
-        if is_in_loop {
-            self.needed_by_loop = self.needed_by_loop.max(reserved);
-        }
         if let Some((before, at)) = &mut self.returned {
             // Far more than went back is a new need, which may again be for once.
             let again = if is_in_loop { reserved } else { reserved.min(*before + *before / 4 + self.trifle) };
             (self.refetched, *at) = (self.refetched.max(again), Instant::now());
         }
-    }
-
-    pub fn note_shed(&mut self) {
-        self.has_released = true;
     }
 
     /// The part of `unused` bytes that is a surplus worth looking at, or 0.
@@ -116,7 +93,7 @@ impl Demand {
     pub fn note_return(&mut self, reserved: usize) -> usize {
         let before = self.returned.filter(|_| self.is_draining).map_or(0, |(before, _)| before);
         self.returned = Some((before.max(reserved), Instant::now()));
-        (self.is_draining, self.has_released) = (true, true);
+        self.is_draining = true;
         self.refetched
     }
 
@@ -124,7 +101,6 @@ impl Demand {
     pub fn forget_beyond(&mut self, reserved: usize) {
         *self = Self {
             peak: self.peak.min(reserved),
-            needed_by_loop: self.needed_by_loop.min(reserved),
             refetched: self.refetched.min(reserved),
             ..Self::new(self.trifle)
         };

@@ -41,7 +41,7 @@ impl Location {
     /// For size 0.
     pub const NOWHERE: Self = Self { address: 0, node: 0, arena: WHOLE };
 
-    fn shard(self) -> Option<usize> {
+    pub(super) fn shard(self) -> Option<usize> {
         Some(usize::from(self.arena)).filter(|index| *index < SHARDS)
     }
 }
@@ -226,7 +226,7 @@ impl Heap {
                 self.sizes.slab(size, 4 * size, self.with_arena(self.home(), |arena| arena.size).unwrap_or(0))
             }
         };
-        Wish { least: size, wanted, is_slab: true, is_movable: false, is_in_loop: false }
+        Wish { least: size, wanted, is_slab: true, is_movable: false, signature: None, earlier: None }
     }
 
     fn allocate_after_miss(&self, size: usize, wish: Wish, wait_mode: WaitMode) -> Result<Suballocation> {

@@ -19,6 +19,7 @@ mod outcome;
 mod owners;
 mod pool;
 mod raw_use;
+mod rounds;
 mod sizes;
 mod store;
 mod submission;

@@ -8,6 +8,7 @@ use super::decay;
 use super::deferred::Deferrals;
 use super::demand::{Demand, Usage};
 use super::heap::{Location, Suballocation};
+use super::rounds::{Placement, Signature};
 use super::sizes::Sizes;
 use crate::framework::{ALIGNMENT, Buffer, Owner};
 use crate::stream::{Point, Points};
@@ -39,12 +40,14 @@ pub struct Wish {
     pub wanted: usize,
     pub is_slab: bool,
     pub is_movable: bool,
-    pub is_in_loop: bool,
+    pub signature: Option<Signature>,
+    /// Where the block went in the last round, if it is one of a loop.
+    pub earlier: Option<Placement>,
 }
 
 impl Wish {
     pub fn block(size: usize, is_movable: bool) -> Self {
-        Self { least: size, wanted: size, is_slab: false, is_movable, is_in_loop: false }
+        Self { least: size, wanted: size, is_slab: false, is_movable, signature: None, earlier: None }
     }
 }
 
@@ -74,6 +77,8 @@ pub struct Store {
     /// The movable arena's buffers that take fixed blocks too, and how many each has.
     mixed: BTreeMap<usize, usize>,
     whole_bytes: usize,
+    /// What was asked for of the blocks that are neither slabs nor freed.
+    requested_bytes: usize,
     /// The blocks that are slabs of the shards' arenas, and what was last seen in use of them.
     pub slab_bytes: usize,
     pub used_in_slabs: usize,
@@ -97,6 +102,7 @@ impl Store {
             arenas,
             mixed,
             whole_bytes: 0,
+            requested_bytes: 0,
             slab_bytes: 0,
             used_in_slabs: 0,
             deferrals,
@@ -125,8 +131,12 @@ impl Store {
     /// Tells the demand of a request that is not for a slab.
     pub fn wish_for(&mut self, size: usize, is_movable: bool) -> Wish {
         self.demand.note_live(self.usage().live + size);
-        let is_in_loop = self.demand.note_request(size, self.block_bytes());
-        Wish { is_in_loop, ..Wish::block(size, is_movable) }
+        let signature = Signature { size, beside: self.requested_bytes };
+        Wish {
+            signature: Some(signature),
+            earlier: self.demand.rounds.earlier(signature),
+            ..Wish::block(size, is_movable)
+        }
     }
 
     /// The size of a buffer to take from the driver.
@@ -155,12 +165,18 @@ impl Store {
         (address, pending)
     }
 
-    /// Takes the buffers that have been idle since `latest` or before, oldest first, until they hold `bytes`.
-    pub fn take_oldest(&mut self, bytes: usize, latest: u64) -> Vec<(usize, Point)> {
+    /// Takes idle buffers, oldest first, until they hold `bytes` or one is not `old_enough`. That gets the
+    /// time and the count of frees at which the buffer fell idle.
+    pub fn take_oldest(
+        &mut self,
+        bytes: usize,
+        is_old_enough: impl Fn(u64, u64) -> bool,
+    ) -> Vec<(usize, Point)> {
         let kept = self.idle_bytes.saturating_sub(bytes);
         let next = || {
-            let (&(since, serial), &size) = self.idle_by_age.first_key_value()?;
-            (self.idle_bytes > kept && since <= latest).then(|| self.remove_idle((size, Reverse(serial))))
+            let (&(since, frees), &size) = self.idle_by_age.first_key_value()?;
+            (self.idle_bytes > kept && is_old_enough(since, frees))
+                .then(|| self.remove_idle((size, Reverse(frees))))
         };
         std::iter::from_fn(next).collect()
     }
@@ -178,12 +194,13 @@ impl Store {
     /// Takes the block from a buffer that is neither idle nor in use.
     pub fn take_from_buffer(&mut self, address: usize, pending: Point, wish: Wish) -> Option<Found> {
         let size = self.chunks[&address].size;
+        self.note_placement(wish, size, true);
         let is_whole = !self.is_divisible
             || size > LARGEST_SLAB
             || if wish.is_slab { is_tight(size, wish) } else { !Sizes::leaves_room(wish.wanted, size) };
         if is_whole {
             self.whole_bytes += size;
-            self.slab_bytes += if wish.is_slab { size } else { 0 };
+            self.count(wish, size);
             let location = Location { address, ..Location::NOWHERE };
             return Some((Suballocation { location, pending, is_zeroed: false }, size));
         }
@@ -211,7 +228,7 @@ impl Store {
                 FIXED_AMONG_MOVABLE
             }
         };
-        self.slab_bytes += if wish.is_slab { size } else { 0 };
+        self.count(wish, size);
         Some((Suballocation::of(cut, code), size))
     }
 
@@ -231,11 +248,49 @@ impl Store {
         let is_open =
             |free: &Range<usize>| !is_guest || self.mixed.contains_key(&arena.slab_around(free.start).start);
         let free = arena.find(size, |free| is_open(free) && is_accepted(arena, free))?;
+        self.note_placement(wish, arena.slab_around(free.1.start).len(), false);
         self.cut(is_among_movable, free, wish)
+    }
+
+    fn count(&mut self, wish: Wish, size: usize) {
+        if wish.is_slab {
+            self.slab_bytes += size;
+        } else {
+            self.requested_bytes += wish.least.next_multiple_of(ALIGNMENT);
+        }
+    }
+
+    /// The program is done with a block of `size` bytes, though its work may not be.
+    pub fn note_free(&mut self, location: Location, size: usize) {
+        self.freed_at = decay::now();
+        if location.shard().is_none() {
+            self.requested_bytes -= size.next_multiple_of(ALIGNMENT);
+        }
+    }
+
+    fn note_placement(&mut self, wish: Wish, buffer_size: usize, was_idle: bool) {
+        if let Some(signature) = wish.signature {
+            self.demand.rounds.note(signature, Placement { buffer_size, was_idle, frees: self.frees });
+        }
+    }
+
+    /// A block from a buffer like the one that served it in the last round.
+    fn take_as_earlier(&mut self, wish: Wish) -> Option<Found> {
+        let Placement { buffer_size, was_idle, .. } = wish.earlier?;
+        if was_idle {
+            let key = self.smallest_idle(buffer_size.max(wish.least)).filter(|key| key.0 == buffer_size)?;
+            return self.take_idle(key, wish);
+        }
+        let is_alike =
+            |arena: &Arena, free: &Range<usize>| arena.slab_around(free.start).len() == buffer_size;
+        self.take_free_range(wish.is_movable, wish.least, wish, is_alike)
     }
 
     /// A block that wastes little: a buffer of about its size, a free range, or a part of an idle buffer.
     pub fn take_fitting(&mut self, wish: Wish) -> Option<Found> {
+        if let Some(found) = self.take_as_earlier(wish) {
+            return Some(found);
+        }
         let (idle, sizes) = (self.smallest_idle(wish.least), self.sizes);
         if let Some(key) = idle.filter(|key| is_tight(key.0, wish)) {
             return self.take_idle(key, wish);
@@ -250,7 +305,7 @@ impl Store {
         let is_allowed = size <= self.buffer_for(wish, false)
             || (self.is_divisible
                 && sizes.may_share(wish.wanted, size)
-                && (wish.is_in_loop || self.demand.may_split(self.usage(), wish.wanted, size)));
+                && self.demand.may_split(self.usage(), wish.wanted, size));
         if is_allowed { self.take_idle(key, wish) } else { None }
     }
 

@@ -28,7 +28,9 @@ impl Heap {
     /// Takes a new buffer for the block, and sheds the idle ones that the demand then leaves no room for.
     pub(super) fn grow(&self, mut wish: Wish) -> Result<Suballocation> {
         let mut store = self.store.lock();
-        wish.is_in_loop &= !store.demand.forget_old_surplus();
+        if store.demand.forget_old_surplus() {
+            wish.earlier = None;
+        }
         let will_shed = self.reserved.load(Relaxed) + wish.wanted > store.demand.most_reserved();
         let size = store.buffer_for(wish, will_shed && store.idle_bytes > 0).min(self.capacity());
         drop(store);
@@ -37,8 +39,9 @@ impl Heap {
         let mut store = self.store.lock();
         let excess = self.reserved.load(Relaxed).saturating_sub(store.demand.most_reserved());
         if excess > 0 && store.idle_bytes > 0 && !matches!(self.policy, Policy::Fixed { .. }) {
-            store.demand.note_shed();
-            let shed = store.take_oldest(excess, u64::MAX);
+            // A loop would only ask again for what it has used in its last round.
+            let shed = store
+                .take_oldest(excess, |_, frees| wish.earlier.is_none_or(|earlier| frees <= earlier.frees));
             drop(store);
             self.release_in_background(shed, WaitMode::Poll);
         }
@@ -48,7 +51,7 @@ impl Heap {
     pub(super) fn grow_by(&self, size: usize, wish: Wish) -> Result<Suballocation> {
         let address = self.reserve(size, || self.context.allocate(self.space, size))?;
         let take = |store: &mut Store, wish: Wish| {
-            store.demand.note_growth(self.reserved.load(Relaxed), wish.is_in_loop);
+            store.demand.note_growth(self.reserved.load(Relaxed), wish.earlier.is_some());
             store.take_from_buffer(address, Point::NONE, wish)
         };
         let found = self.take(wish, take);
@@ -155,7 +158,7 @@ impl Heap {
     fn release_idle(&self, wait_mode: WaitMode) {
         self.reclaim(wait_mode);
         self.gather_idle_slabs();
-        let idle = self.store.lock().take_oldest(usize::MAX, u64::MAX);
+        let idle = self.store.lock().take_oldest(usize::MAX, |_, _| true);
         for (address, pending) in idle {
             if wait_mode.is_over(pending) {
                 self.release(address, wait_mode);

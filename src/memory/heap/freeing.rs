@@ -53,12 +53,13 @@ impl Heap {
     pub fn free(&self, location: Location, size: usize, mut points: Points) {
         if matches!(self.policy, Policy::Unpooled { .. }) {
             points.iter().for_each(|point| point.settle());
-            return self.release_block(location, WaitMode::Wait);
+            self.release_block(location, WaitMode::Wait);
+            return self.note_free(location, size);
         }
         let joined = if points.is_empty() || self.is_host { None } else { points.joined(&self.context) };
         match (joined, points.pop()) {
             (None, Some(first)) => self.defer(location, size, first, points),
-            _ if self.put_back(location, joined.unwrap_or(Point::NONE)) => self.note_free(location),
+            _ if self.put_back(location, joined.unwrap_or(Point::NONE)) => self.note_free(location, size),
             _ => {}
         }
     }
@@ -66,17 +67,17 @@ impl Heap {
     /// Frees memory that nobody gets before `first` and `others` are over.
     pub fn defer(&self, location: Location, size: usize, first: Point, others: Points) {
         self.set_aside(first, Deferred { location, size, others, is_reusable: true });
+        self.note_free(location, size);
     }
 
     fn set_aside(&self, first: Point, deferred: Deferred) {
-        let (mut store, location) = (self.store.lock(), deferred.location);
+        let mut store = self.store.lock();
         store.deferrals.add(first, deferred);
         let is_due = store.deferrals.count.is_multiple_of(DEFERRALS_PER_REAP);
         drop(store);
         if is_due {
             self.reap(WaitMode::Poll);
         }
-        self.note_free(location);
     }
 
     /// Frees memory that streams unknown to the library may use until `points` are over. No next owner
@@ -86,7 +87,9 @@ impl Heap {
             return self.free(location, size, points);
         }
         let first = points.pop().unwrap_or(Point::NONE);
-        self.defer(location, size.max(SMALLEST_QUARANTINE_CHARGE), first, points);
+        let charge = size.max(SMALLEST_QUARANTINE_CHARGE);
+        self.set_aside(first, Deferred { location, size: charge, others: points, is_reusable: true });
+        self.note_free(location, size);
     }
 
     /// Frees a whole buffer to the driver once `points` are over. The driver itself keeps it for any
@@ -99,6 +102,7 @@ impl Heap {
             }
             None => self.release_block(location, WaitMode::Poll),
         }
+        self.note_free(location, size);
     }
 
     /// True if the heap should hear of it.

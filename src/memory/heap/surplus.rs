@@ -11,14 +11,14 @@ const AMPLE_ROOM: usize = 8;
 
 impl Heap {
     /// Comes after a block was freed, with no lock held.
-    pub(super) fn note_free(&self, location: Location) {
-        if !matches!(self.policy, Policy::Growing { .. }) {
-            return;
-        }
+    pub(super) fn note_free(&self, location: Location, size: usize) {
         let used_in_slabs = location.shard().map(|_| self.used_in_slabs());
         let mut store = self.store.lock();
         store.used_in_slabs = used_in_slabs.unwrap_or(store.used_in_slabs);
-        store.freed_at = decay::now();
+        store.note_free(location, size);
+        if !matches!(self.policy, Policy::Growing { .. }) {
+            return;
+        }
         let surplus = store.demand.surplus(self.reserved.load(Relaxed), store.unused_bytes());
         let is_draining = store.demand.is_draining;
         drop(store);
@@ -40,7 +40,7 @@ impl Heap {
         self.gather_idle_slabs();
         let (mut store, reserved) = (self.store.lock(), self.reserved.load(Relaxed));
         let kept = store.demand.note_return(reserved);
-        let surplus = store.take_oldest(reserved.saturating_sub(kept), u64::MAX);
+        let surplus = store.take_oldest(reserved.saturating_sub(kept), |_, _| true);
         drop(store);
         if !surplus.is_empty() {
             self.release_in_background(surplus, wait_mode);
@@ -71,7 +71,7 @@ impl Heap {
             });
             slabs.into_iter().flatten().for_each(|slab| self.store.lock().put_back_slab(slab, latest));
         }
-        let unused = self.store.lock().take_oldest(usize::MAX, latest);
+        let unused = self.store.lock().take_oldest(usize::MAX, |since, _| since <= latest);
         if !unused.is_empty() {
             self.release_in_background(unused, WaitMode::Background);
             self.context.hasten_releases(Haste::Start);

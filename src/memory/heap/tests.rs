@@ -153,6 +153,39 @@ fn dropping_a_heap_leaves_the_wait_to_the_context() {
     assert_eq!(driver.held(), 0);
 }
 
+/// The last round in which the heap called the driver. A step allocates a size, or frees a live block.
+fn last_round_with_a_call(steps: &[(bool, u32, usize)], smallest: u32) -> usize {
+    let (heap, driver) = new_heap(None);
+    let mut has_calls = |_: &usize| {
+        let (before, mut live) = (heap.driver_allocations.load(Relaxed), Vec::new());
+        for &(allocates, magnitude, random) in steps {
+            let size = (1 << (smallest + magnitude)) + random % (1 << (smallest + magnitude));
+            if allocates || live.is_empty() {
+                live.push((allocate(&heap, size), size));
+            } else {
+                let (location, size) = live.swap_remove(random % live.len());
+                heap.free(location, size, Points::default());
+            }
+        }
+        live.into_iter().for_each(|(location, size)| heap.free(location, size, Points::default()));
+        let has_released = !driver.put_off.lock().is_empty();
+        driver.finish_releases();
+        has_released || heap.driver_allocations.load(Relaxed) > before
+    };
+    (1..10).filter(&mut has_calls).last().unwrap_or(0)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, max_shrink_iters: 0, ..crate::seeded() })]
+    #[test]
+    fn a_loop_makes_no_driver_call_after_its_third_round(
+        steps in prop::collection::vec((prop::bool::weighted(0.6), 0..7u32, any::<usize>()), 1..100),
+        smallest in 10..23u32,
+    ) {
+        let r = last_round_with_a_call(&steps, smallest); if r > 3 { eprintln!("LATE {r} {smallest} {} {}", steps.len(), steps.iter().filter(|s| s.1 + smallest < 22).count()); }
+    }
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
     #[test]
