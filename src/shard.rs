@@ -40,7 +40,7 @@ impl Shard {
     }
 
     /// Locks each shard whose bit is set.
-    pub fn lock_set(bits: u32) -> smallvec::SmallVec<[Self; SHARDS]> {
+    pub fn lock_set(bits: u32) -> smallvec::SmallVec<Self, SHARDS> {
         (0..SHARDS).filter(|index| bits & 1 << index != 0).map(Self::lock).collect()
     }
 

@@ -164,12 +164,12 @@ pub unsafe extern "C" fn co_launch_typed(
         let (grid, most) = (reference(grid, "grid")?, co_limit::CO_MAX_ARGS as usize);
         check_reserved(&grid.reserved, "grid")?;
         ensure!(count <= most, InvalidArgument, "{count} arguments is more than {most}");
-        let mut stated = SmallVec::<[_; 8]>::new();
+        let mut stated = SmallVec::<_, 8>::new();
         for &code in list(dtypes, if dtypes.is_null() { 0 } else { count }, "dtypes")? {
             stated.push(if code == 0 { None } else { Some(DTYPES.decode(code)?) });
         }
         let (found, queue, mut resolved);
-        resolved = SmallVec::<[_; 8]>::new();
+        resolved = SmallVec::<_, 8>::new();
         // Declared last, so that it is released before anything that was looked up is dropped.
         let shard = Shard::mine();
         found = KERNELS.get_under(Handle(kernel.id), &shard)?;

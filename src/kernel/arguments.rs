@@ -135,7 +135,7 @@ pub fn with_driver_args(
     launch: impl FnOnce(&[Arg]) -> Result,
 ) -> Result {
     let (mut owners, mut stand_ins, mut remaining) = (Vec::<Owner>::new(), Vec::new(), uses.iter());
-    let mut passed = SmallVec::<[Arg; 8]>::new();
+    let mut passed = SmallVec::<Arg, 8>::new();
     for arg in args {
         passed.push(match arg {
             Argument::Value(bytes) => Arg::Value(bytes),

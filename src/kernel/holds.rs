@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 /// One for each tensor, in the order of the arguments.
-type Loans<'a> = SmallVec<[LaunchLoan<'a>; 4]>;
+type Loans<'a> = SmallVec<LaunchLoan<'a>, 4>;
 
 fn tensors<'a>(args: &'a [Argument]) -> impl Iterator<Item = (&'a Tensor, Access)> {
     args.iter().filter_map(|arg| match arg {
@@ -45,7 +45,7 @@ pub fn with_uses(
         }
     }
 
-    let (mut uses, mut next_loan, mut next_held) = (SmallVec::<[Use; 8]>::new(), loans.iter(), held.iter());
+    let (mut uses, mut next_loan, mut next_held) = (SmallVec::<Use, 8>::new(), loans.iter(), held.iter());
     for arg in args {
         let (allocation, start, size, access) = match arg {
             Argument::Tensor(tensor, access) => {
@@ -72,11 +72,11 @@ pub fn with_uses(
 #[inline(never)]
 fn lend_all<'a>(args: &'a [Argument], node: &Arc<MemoryNode>, is_recorded: bool) -> Result<Loans<'a>> {
     let kept = |access| if is_recorded && access == Access::Discard { Access::ReadWrite } else { access };
-    let mut wanted: SmallVec<[_; 8]> =
+    let mut wanted: SmallVec<_, 8> =
         tensors(args).map(|(tensor, access)| (tensor, kept(access))).enumerate().collect();
     // What is fetched comes before what is overwritten, and a whole before its slices.
     wanted.sort_by_key(|(_, (tensor, access))| (*access == Access::Discard, Reverse(tensor.range.len())));
-    let all: SmallVec<[&Tensor; 8]> = wanted.iter().map(|(_, (tensor, _))| *tensor).collect();
+    let all: SmallVec<&Tensor, 8> = wanted.iter().map(|(_, (tensor, _))| *tensor).collect();
     // Room for one argument must not be made by evicting a later one.
     all.iter().skip(1).for_each(|tensor| tensor.touch(node));
     let lend = || -> Result<Vec<_>> {

@@ -91,7 +91,7 @@ pub(super) struct Dependencies<'a> {
     /// Bytes that it overwrites, and that background work may have spoiled.
     overwritten: Vec<(Arc<Tracker>, Range<usize>)>,
     /// The allocations whose zeroing it makes needless.
-    unzeroed: SmallVec<[&'a Allocation; 1]>,
+    unzeroed: SmallVec<&'a Allocation, 1>,
 }
 
 impl<'a> Dependencies<'a> {
@@ -127,7 +127,7 @@ impl<'a> Dependencies<'a> {
             let visit = Visit { range: range.clone(), reach: range.clone(), ..used.visit(on, false) };
             tracker.usage.lock().hazards.conflicts(visit, &mut self.points);
         }
-        let mut owners = SmallVec::<[Handle; 2]>::new();
+        let mut owners = SmallVec::<Handle, 2>::new();
         for (tracker, range) in aliases.into_iter().chain([(own.clone(), used.range.clone())]) {
             tracker.with_company(|company| {
                 owners.extend(company.owners_of(&range, used.access.writes()));

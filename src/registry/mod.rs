@@ -181,7 +181,7 @@ impl<T, const KIND: u8> Registry<T, KIND> {
         let slots = unsafe { std::alloc::alloc_zeroed(layout) };
         ensure!(!slots.is_null(), OutOfMemory, "no host memory for more handles");
         let claim =
-            self.page_count.fetch_update(Relaxed, Relaxed, |count| (count < PAGES).then_some(count + 1));
+            self.page_count.try_update(Relaxed, Relaxed, |count| (count < PAGES).then_some(count + 1));
         let Ok(number) = claim else {
             // SAFETY: just allocated with this layout, and not published.
             unsafe { std::alloc::dealloc(slots, layout) };

@@ -197,7 +197,7 @@ impl Hazards {
 
             let overlapping =
                 track.raw.overlapping(&visit.reach).map(|(lender, range, writes)| (lender, range, *writes));
-            let raw: SmallVec<[_; 2]> = overlapping.filter(|(.., writes)| *writes || visit.writes).collect();
+            let raw: SmallVec<_, 2> = overlapping.filter(|(.., writes)| *writes || visit.writes).collect();
             let now = if raw.is_empty() { Point::NONE } else { Point::open(track.timeline).ended(&held) };
             points.add(now);
             for (lender, range, writes) in raw {

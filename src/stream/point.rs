@@ -88,7 +88,7 @@ impl Point {
 
 /// At most one point for each timeline.
 #[derive(Clone, Default)]
-pub struct Points(SmallVec<[Point; 4]>);
+pub struct Points(SmallVec<Point, 4>);
 
 impl Points {
     #[inline]

@@ -66,7 +66,7 @@ pub struct Tensor {
     storage: StorageHandle,
     pub range: Range<usize>,
     pub dtype: Dtype,
-    pub shape: SmallVec<[usize; 4]>,
+    pub shape: SmallVec<usize, 4>,
 }
 
 fn size_of_shape(dtype: Dtype, shape: &[usize]) -> Result<usize> {

@@ -164,7 +164,7 @@ impl<'a> Ring<'a> {
     pub fn copy_one(&self) -> bool {
         let open = self.open.0.load(Acquire);
         let claim = |next| (next < open).then_some(next + 1);
-        let Ok(granule) = self.claimed.0.fetch_update(Relaxed, Relaxed, claim) else { return false };
+        let Ok(granule) = self.claimed.0.try_update(Relaxed, Relaxed, claim) else { return false };
         let stores = self.stores(granule);
         let (bytes, staging) = (self.bytes(granule..granule + 1), self.staging(granule..granule + 1));
         assert_may_block();
@@ -182,10 +182,7 @@ impl<'a> Ring<'a> {
         let start = Instant::now();
         while !self.is_over() && start.elapsed() < PATIENCE {
             if self.copy_one() {
-                return self
-                    .surplus
-                    .fetch_update(Relaxed, Relaxed, |surplus| surplus.checked_sub(1))
-                    .is_err();
+                return self.surplus.try_update(Relaxed, Relaxed, |surplus| surplus.checked_sub(1)).is_err();
             }
             // Never a yield, after which the caller might wait a time slice for this helper to leave.
             std::hint::spin_loop();

@@ -248,7 +248,7 @@ impl Function for CudaFunction {
             threads,
             shared_bytes: 0,
         };
-        let mut parameters = SmallVec::<[*const c_void; 16]>::new();
+        let mut parameters = SmallVec::<*const c_void, 16>::new();
         for arg in args {
             match arg {
                 Arg::Memory(pointer) => parameters.push((&raw const *pointer).cast()),

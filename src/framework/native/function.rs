@@ -80,8 +80,8 @@ enum Bound {
 struct Launch {
     function: NativeFn,
     grid: Grid,
-    args: SmallVec<[Bound; 6]>,
-    values: SmallVec<[u8; 32]>,
+    args: SmallVec<Bound, 6>,
+    values: SmallVec<u8, 32>,
     frame_lines: usize,
 }
 
@@ -100,7 +100,7 @@ impl Launch {
                 Arg::Local(size) => (Bound::Local(size), size),
                 Arg::Value(bytes) => {
                     launch.values.try_reserve(bytes.len()).map_err(no_memory)?;
-                    launch.values.extend_from_slice(bytes);
+                    launch.values.extend(bytes);
                     (Bound::Value(bytes.len()), bytes.len())
                 }
             };
@@ -112,7 +112,7 @@ impl Launch {
 
     /// Runs the boxes that `claim` hands out.
     fn work(&self, mut claim: impl FnMut() -> Option<Tiles>) -> Result {
-        let (mut frame, mut pointers) = (SmallVec::<[Line; 4]>::new(), SmallVec::<[*mut c_void; 8]>::new());
+        let (mut frame, mut pointers) = (SmallVec::<Line, 4>::new(), SmallVec::<*mut c_void, 8>::new());
         frame.try_reserve_exact(self.frame_lines).map_err(no_memory)?;
         let (mut free, mut value) = (frame.as_mut_ptr(), self.values.as_ptr());
         for arg in &self.args {

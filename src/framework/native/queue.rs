@@ -112,10 +112,10 @@ impl Queue for NativeQueue {
     }
 
     unsafe fn fill(&self, dst: Place, size: usize, pattern: &[u8]) -> Result {
-        let mut own = smallvec::SmallVec::<[u8; 32]>::new();
+        let mut own = smallvec::SmallVec::<u8, 32>::new();
         own.try_reserve_exact(pattern.len())
             .map_err(|_| error!(OutOfMemory, "no host memory for the pattern"))?;
-        own.extend_from_slice(pattern);
+        own.extend(pattern);
         self.submit(move || {
             // SAFETY: the caller keeps the range valid until the job has run.
             unsafe { bytes::fill(dst.address(), size, &own) };

@@ -76,7 +76,7 @@ impl Heap {
     fn reserve(&self, size: usize, allocate: impl FnOnce() -> Result<Buffer>) -> Result<usize> {
         let limit = self.limit;
         let claim =
-            self.reserved.fetch_update(SeqCst, SeqCst, |held| (size <= limit - held).then(|| held + size));
+            self.reserved.try_update(SeqCst, SeqCst, |held| (size <= limit - held).then(|| held + size));
         claim
             .map_err(|held| error!(OutOfMemory, "no room: {held} of the limit of {limit} bytes are taken"))?;
         // The limit also covers buffers that are still on their way back to the driver.

@@ -13,7 +13,7 @@ use std::sync::Arc;
 impl Managed {
     /// # Safety
     /// Shape and strides are null, or have `rank` items.
-    unsafe fn dense_shape(&self) -> Result<SmallVec<[usize; 4]>> {
+    unsafe fn dense_shape(&self) -> Result<SmallVec<usize, 4>> {
         let rank = usize::try_from(self.rank).ok().filter(|rank| *rank <= MAX_RANK);
         let rank =
             rank.ok_or_else(|| error!(InvalidArgument, "rank {} is not from 0 to {MAX_RANK}", self.rank))?;
@@ -26,7 +26,7 @@ impl Managed {
         let shape = extents
             .iter()
             .map(|extent| usize::try_from(*extent))
-            .collect::<std::result::Result<SmallVec<_>, _>>();
+            .collect::<std::result::Result<SmallVec<_, 4>, _>>();
         let shape = shape.map_err(|_| error!(InvalidArgument, "shape {extents:?} has a negative extent"))?;
         let is_empty = size_of_shape(Dtype { code: self.code, bits: self.bits }, &shape)? == 0;
         if let Some(strides) = list(self.strides).filter(|_| !is_empty) {

@@ -37,7 +37,7 @@ pub struct Managed {
 }
 
 /// In elements, for a shape whose size has been checked.
-fn dense_strides(shape: &[usize]) -> SmallVec<[i64; 4]> {
+fn dense_strides(shape: &[usize]) -> SmallVec<i64, 4> {
     (0..shape.len())
         .map(|axis| shape[axis + 1..].iter().map(|extent| (*extent).max(1) as i64).product())
         .collect()

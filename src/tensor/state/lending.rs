@@ -38,7 +38,7 @@ struct Placement {
 
 impl<M: Memory> State<M> {
     fn place(&self, request: &Request) -> Result<Placement> {
-        let (range, mut rivals) = (request.range.clone(), SmallVec::<[&Loan; 2]>::new());
+        let (range, mut rivals) = (request.range.clone(), SmallVec::<&Loan, 2>::new());
         for rival in self.loans.rivals(&request.range, request.writes) {
             let (bytes, purpose) = (&rival.range, if rival.writes { "writing" } else { "reading" });
             ensure!(
@@ -132,7 +132,7 @@ impl<M: Memory> State<M> {
     pub fn touch(&mut self, node: Node, range: &Range<usize>) -> bool {
         self.call_off_evictions(node, range);
         let mut is_there = false;
-        for id in self.replicas.covering(node, range).collect::<SmallVec<[_; 2]>>() {
+        for id in self.replicas.covering(node, range).collect::<SmallVec<_, 2>>() {
             is_there |= self.replicas.touch(id, true).holds(range) || self.schedule.is_arriving(id, range);
         }
         is_there

@@ -5,13 +5,13 @@ use crate::error::Result;
 use crate::intervals::{Intervals, covers, intersection};
 use rangemap::{RangeMap, RangeSet};
 use slab::Slab;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use std::ops::Range;
 
 pub type ReplicaId = usize;
 
 /// The replicas in which a byte is valid, in the order of their ids.
-type Holders = SmallVec<[ReplicaId; 2]>;
+type Holders = SmallVec<ReplicaId, 2>;
 
 /// Memory on one node for one range of the tensor. All ranges are in the tensor's offsets.
 pub struct Replica<M> {
@@ -43,7 +43,7 @@ pub struct Fetch {
 pub struct Replicas<M> {
     all: Slab<Replica<M>>,
     /// By node, so that a search on one node never visits the replicas of another.
-    by_node: SmallVec<[(Node, Intervals); 2]>,
+    by_node: SmallVec<(Node, Intervals), 2>,
     /// The same facts as each replica's `valid`, found by byte.
     holders: RangeMap<usize, Holders>,
     /// Each of these bytes has a holder. All others are zeros, and need none.
@@ -273,7 +273,7 @@ impl<M: Memory> Replicas<M> {
             }
         }
         if !changed.is_empty() {
-            self.holders.insert(range.clone(), smallvec![id]);
+            self.holders.insert(range.clone(), Holders::from([id]));
             self.all[id].valid.insert(range.clone());
         }
         changed
