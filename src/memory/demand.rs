@@ -86,7 +86,7 @@ impl Demand {
     }
 
     pub fn note_harmless(&mut self, surplus: usize) {
-        self.harmless = surplus + surplus / 4;
+        self.harmless = surplus + surplus / 8;
     }
 
     /// The surplus is going back. Gives what stays reserved.

@@ -35,7 +35,8 @@ impl Sizes {
         let first = target.max(size).next_multiple_of(PAGE);
         let candidates = (first..=first.max(2 * target)).step_by(PAGE);
         let left_over = |slab: &usize| (slab % size * 1024 / slab).max(1024 / SMALL_PART);
-        candidates.min_by_key(left_over).unwrap_or(first)
+        let slab = candidates.min_by_key(left_over).unwrap_or(first);
+        if self.is_limited { slab / size * size } else { slab }
     }
 
     /// A buffer for one block. While sizes `are_changing`, it has room for a somewhat larger one.

@@ -113,14 +113,9 @@ impl Store {
         }
     }
 
-    /// The bytes of all blocks but the slabs.
-    fn block_bytes(&self) -> usize {
-        (self.whole_bytes + self.arenas[0].used + self.arenas[1].used).saturating_sub(self.slab_bytes)
-    }
-
     pub fn usage(&self) -> Usage {
         let in_use = self.whole_bytes + self.arenas[0].size + self.arenas[1].size;
-        Usage { live: self.block_bytes() + self.used_in_slabs, in_use }
+        Usage { live: in_use.min(self.requested_bytes + self.used_in_slabs + self.deferrals.bytes), in_use }
     }
 
     /// What may go back to the driver once slabs and deferred blocks have been gathered.

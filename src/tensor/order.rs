@@ -5,7 +5,7 @@
 
 use super::MemoryNode;
 use super::moves::ReplicaMemory;
-use super::state::{KEPT, PARKED, ReplicaId, Verdict, is_same_period, outlasts_period};
+use super::state::{History, KEPT, PARKED, ReplicaId, Verdict, is_same_period, outlasts_period};
 use super::storage::Storage;
 use crate::memory::Allocation;
 use crate::sync::{SpinLock, rank};
@@ -35,8 +35,9 @@ struct Lists {
 
 #[derive(Default)]
 struct Returns {
-    latest_period: u64,
-    /// Set if the one before came back after as long.
+    /// Of the latest bytes to come back: when their visit before that began, and how long ago that was.
+    latest: (u64, u64),
+    /// Set if the last two came back in their old order, and after as long.
     loop_period: Option<u64>,
 }
 
@@ -87,11 +88,12 @@ impl EvictionOrder {
         self.clock.load(Relaxed)
     }
 
-    /// Bytes are needed again, `period` after the visit that came before their eviction.
-    pub fn note_return(&self, period: u64) {
+    /// Evicted bytes are needed again. `history` is theirs from before.
+    pub fn note_return(&self, history: History) {
+        let (began, period) = (history.visit_began, history.period_until(self.now() + 1));
         let mut returns = self.returns.lock();
-        returns.loop_period = is_same_period(period, returns.latest_period).then_some(period);
-        returns.latest_period = period;
+        let (other_began, other_period) = std::mem::replace(&mut returns.latest, (began, period));
+        returns.loop_period = (began > other_began && is_same_period(period, other_period)).then_some(period);
     }
 
     pub fn transit(&self) -> Transit<'_> {
@@ -205,7 +207,7 @@ impl MemoryNode {
             && let Some((listing, victim, is_idle)) = self.next_victim(&mut cursor, KEPT)
         {
             if std::mem::take(&mut is_oldest)
-                && self.victim_of_loop(listing.0, is_queued).is_some_and(|latest| is_taken(&latest, false))
+                && self.victim_of_loop(listing.0).is_some_and(|latest| is_taken(&latest, false))
             {
                 return true;
             }
@@ -261,7 +263,7 @@ impl MemoryNode {
     }
 
     /// The replica that a loop will need last, unless the one `last_used` longest ago has left the loop.
-    fn victim_of_loop(&self, last_used: u64, is_queued: bool) -> Option<Victim> {
+    fn victim_of_loop(&self, last_used: u64) -> Option<Victim> {
         let now = self.order.now();
         let unused_for = now.saturating_sub(last_used);
         // An outdated replica is listed at 0, and tells nothing.
@@ -276,11 +278,7 @@ impl MemoryNode {
         };
         // The very latest may be in a kernel, beside which the next one should be loaded.
         let mut latest = self.order.latest().into_iter().filter_map(judge);
-        match latest.next()? {
-            (victim, true) => Some(victim),
-            busy => {
-                Some(latest.next().unwrap_or(busy)).filter(|found| found.1 || is_queued).map(|found| found.0)
-            }
-        }
+        let (victim, is_idle) = latest.next()?;
+        Some(if is_idle { victim } else { latest.next().map_or(victim, |(earlier, _)| earlier) })
     }
 }

@@ -255,10 +255,9 @@ impl RoomMaker {
     /// have fallen idle. It evicts no more than twice the size and one replica.
     fn clear(&mut self, node: &Arc<MemoryNode>, plan: Plan, size: usize, enough: usize) {
         let heap = &node.pool.on_device;
-        let sizes = || plan.residents.iter().map(|resident| resident.size);
+        let resident_bytes = plan.residents.iter().map(|resident| resident.size).sum();
         // What may be evicted beside the residents that have yet to leave.
-        let mut allowance =
-            (2 * size + sizes().max().unwrap_or(0)).cast_signed() - sizes().sum::<usize>().cast_signed();
+        let mut allowance = (2 * size).saturating_sub(resident_bytes).cast_signed();
         let addresses: BTreeSet<_> = plan.residents.iter().map(|resident| resident.address).collect();
         let goal = heap.bytes_in_use().checked_sub(enough);
         for resident in &plan.residents {

@@ -227,7 +227,7 @@ impl Storage {
     ) -> Result<Option<R>> {
         let allocate = |range: &Range<usize>| {
             if let Some(history) = self.with_state(|state| state.history_of_evicted(node.describe(), range)) {
-                node.order.note_return(history.period_until(node.order.now() + 1));
+                node.order.note_return(history);
             }
             self.compact(range, node);
             Ok(ReplicaMemory::of_block(node.allocate(moves::request_for(range))?, node, self, range))

@@ -135,7 +135,8 @@ impl Heap {
                     self.context.release_later(Box::new((wait, removed)), size);
                 }
                 None if wait_mode.is_over(pending) => self.release(address, wait_mode),
-                None => self.store.lock().put_idle(address, pending, decay::now()),
+                // As the oldest, so that the next tick tries again.
+                None => self.store.lock().put_idle(address, pending, 0),
             }
         }
     }

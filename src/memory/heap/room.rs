@@ -1,6 +1,6 @@
 //! What the layer above needs to know of a full heap in order to make room in it.
 
-use super::{Heap, Location, Suballocation};
+use super::{Heap, Location, Suballocation, WaitMode};
 use crate::framework::ALIGNMENT;
 use crate::memory::store::Neighbourhood;
 use std::ops::Range;
@@ -58,7 +58,13 @@ impl Heap {
         size: usize,
         is_accepted: impl Fn(&Range<usize>) -> bool,
     ) -> Option<Suballocation> {
-        Some(self.store.lock().take_elsewhere(size.next_multiple_of(ALIGNMENT), is_accepted)?.0)
+        let take = || self.store.lock().take_elsewhere(size.next_multiple_of(ALIGNMENT), &is_accepted);
+        // What has just been evicted may still wait for its move.
+        let found = take().or_else(|| {
+            self.reap(WaitMode::Wait);
+            take()
+        });
+        Some(found?.0)
     }
 
     /// The buffers of movable blocks that take fixed ones too.

@@ -18,7 +18,7 @@ pub fn outlasts_period(time: u64, period: u64) -> bool {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct History {
     pub last_used: u64,
-    visit_began: u64,
+    pub visit_began: u64,
     /// From the start of the visit before to that of this one, and how long the one before took.
     period: u64,
     earlier_visit: u64,
