@@ -127,7 +127,7 @@ TEST(loop_of_pinned_memory_makes_no_driver_call_after_its_third_round) {
 
 /* Large for the device, so that others would miss it. */
 static batch *new_large_batch(const target *t, uint32_t flags) {
-  return new_batch(t, flags, t->info.memory_bytes / 4, 128 * MIB, 128 * MIB);
+  return new_batch(t, flags, t->info.memory_bytes / 2, 128 * MIB, 128 * MIB);
 }
 
 static void free_once(const target *t, const void *flags) {

@@ -11,7 +11,9 @@ const MOST_RESERVED_PERCENT: usize = 118;
 /// A block may split a much larger idle buffer while the buffers in use stay within this share of the
 /// peak, and their free ranges within the second. Neither can be shed when a larger request comes.
 const MOST_IN_USE_PERCENT: usize = 110;
-const MOST_UNUSED_PERCENT: usize = 25;
+const MOST_UNUSED_PERCENT: usize = 20;
+/// In place of the second, where what the block leaves is too small for another like it.
+const MOST_LEFT_OVER_PERCENT: usize = 10;
 
 /// A heap's bytes at one moment.
 #[derive(Clone, Copy)]
@@ -49,9 +51,10 @@ impl Demand {
     /// Whether `size` bytes may be taken from an idle buffer of `buffer` bytes.
     pub fn may_split(&self, usage: Usage, size: usize, buffer: usize) -> bool {
         let in_use = usage.in_use + buffer;
+        let most_unused = if buffer / 2 < size { MOST_LEFT_OVER_PERCENT } else { MOST_UNUSED_PERCENT };
         buffer - size <= self.trifle
             || (in_use <= self.peak / 100 * MOST_IN_USE_PERCENT
-                && in_use.saturating_sub(usage.live + size) <= self.peak / 100 * MOST_UNUSED_PERCENT)
+                && in_use.saturating_sub(usage.live + size) <= self.peak / 100 * most_unused)
     }
 
     /// The most that may be reserved with idle buffers among it.

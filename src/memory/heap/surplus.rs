@@ -7,7 +7,7 @@ use crate::sys::stack::with_usual_room;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// A surplus is large if the device has less than this many times as much to give to others.
-const AMPLE_ROOM: usize = 4;
+const AMPLE_ROOM: usize = 2;
 
 impl Heap {
     /// Comes after a block was freed, with no lock held.
