@@ -67,7 +67,7 @@ TEST(loop_of_launches_over_16_layers_with_room_for_14_moves_at_most_3) {
   co_mem activations = new_mem(t->backend, KIB);
   co_stream stream = new_stream(layers.t->backend);
   uint8_t *expected = new_bytes(KIB, 0);
-  for (int pass = 1; pass <= 10; pass++) {
+  for (int pass = 1; pass <= PASSES; pass++) {
     note("pass %d", pass);
     size_t before = moves_so_far(&layers);
     for (size_t i = 0; i < LAYERS; i++) {

@@ -209,7 +209,9 @@ impl Heap {
         } else {
             let mut store = self.store.lock();
             let wish = store.wish_for(aligned, is_movable);
-            if let Some((found, _)) = store.take_fitting(wish) {
+            let found =
+                if wish.earlier.is_some() { store.take_as_earlier(wish) } else { store.take_fitting(wish) };
+            if let Some((found, _)) = found {
                 return Ok(found);
             }
             wish
@@ -226,7 +228,7 @@ impl Heap {
                 self.sizes.slab(size, 4 * size, self.with_arena(self.home(), |arena| arena.size).unwrap_or(0))
             }
         };
-        Wish { least: size, wanted, is_slab: true, is_movable: false, signature: None, earlier: None }
+        Wish { wanted, is_slab: true, ..self.store.lock().recognize(size, false) }
     }
 
     fn allocate_after_miss(&self, size: usize, wish: Wish, wait_mode: WaitMode) -> Result<Suballocation> {
@@ -255,14 +257,13 @@ impl Heap {
             let may_lend =
                 |arena: &Arena| arena.size - arena.used > self.sizes.usual_slab.max(arena.size / 8);
             let own = self.cut(&mut Shard::lock(self.home()), wish.least);
-            if let Some(found) = own.or_else(|| self.borrow(wish.least, may_lend)) {
+            let found = own.or_else(|| self.borrow(wish.least, may_lend));
+            if let Some(found) = found.or_else(|| self.take(wish, Store::take_fitting)) {
                 return Some(found);
             }
         }
-        self.take(wish, Store::take_fitting).or_else(|| {
-            self.gather_idle_slabs();
-            self.take(wish, Store::take_fitting)
-        })
+        self.gather_idle_slabs();
+        self.take(wish, Store::take_fitting)
     }
 
     fn allocate_in_shortage(&self, size: usize, wish: Wish, wait_mode: WaitMode) -> Result<Suballocation> {

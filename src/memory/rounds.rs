@@ -10,6 +10,7 @@ const MOST_REQUESTS: usize = 50_000;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Signature {
     pub size: usize,
+    pub is_movable: bool,
     /// The bytes of the other blocks.
     pub beside: usize,
 }

@@ -126,7 +126,12 @@ impl Store {
     /// Tells the demand of a request that is not for a slab.
     pub fn wish_for(&mut self, size: usize, is_movable: bool) -> Wish {
         self.demand.note_live(self.usage().live + size);
-        let signature = Signature { size, beside: self.requested_bytes };
+        self.recognize(size, is_movable)
+    }
+
+    /// A wish for a block, with its place in the last round if it is one of a loop.
+    pub fn recognize(&self, size: usize, is_movable: bool) -> Wish {
+        let signature = Signature { size, is_movable, beside: self.requested_bytes };
         Wish {
             signature: Some(signature),
             earlier: self.demand.rounds.earlier(signature),
@@ -270,7 +275,7 @@ impl Store {
     }
 
     /// A block from a buffer like the one that served it in the last round.
-    fn take_as_earlier(&mut self, wish: Wish) -> Option<Found> {
+    pub fn take_as_earlier(&mut self, wish: Wish) -> Option<Found> {
         let Placement { buffer_size, was_idle, .. } = wish.earlier?;
         if was_idle {
             let key = self.smallest_idle(buffer_size.max(wish.least)).filter(|key| key.0 == buffer_size)?;
@@ -278,7 +283,7 @@ impl Store {
         }
         let is_alike =
             |arena: &Arena, free: &Range<usize>| arena.slab_around(free.start).len() == buffer_size;
-        self.take_free_range(wish.is_movable, wish.least, wish, is_alike)
+        self.take_free_range(wish.is_movable, wish.wanted, wish, is_alike)
     }
 
     /// A block that wastes little: a buffer of about its size, a free range, or a part of an idle buffer.

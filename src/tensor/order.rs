@@ -20,6 +20,8 @@ use std::sync::{Arc, Weak};
 const LOOK_AHEAD: usize = 8;
 /// A loop's victim is sought among so many of the latest replicas.
 const LOOK_BACK: usize = 32;
+/// From so many returns in a row, it pays to hold one replica fewer so that loads and kernels overlap.
+const LONG_STREAK: usize = 4;
 
 /// When a replica was last known to be used, then its storage's address and its id.
 type Listing = (u64, usize, ReplicaId);
@@ -33,12 +35,14 @@ struct Lists {
     changes: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Returns {
     /// Of the latest bytes to come back: when their visit before that began, and how long ago that was.
     latest: (u64, u64),
     /// Set if the last two came back in their old order, and after as long.
     loop_period: Option<u64>,
+    /// How many have come back in quick succession.
+    streak: usize,
 }
 
 pub struct EvictionOrder {
@@ -93,6 +97,8 @@ impl EvictionOrder {
         let (began, period) = (history.visit_began, history.period_until(self.now() + 1));
         let mut returns = self.returns.lock();
         let (other_began, other_period) = std::mem::replace(&mut returns.latest, (began, period));
+        let is_quick = (began + period).saturating_sub(other_began + other_period) <= period / 4;
+        returns.streak = if is_quick { returns.streak + 1 } else { 1 };
         returns.loop_period = (began > other_began && is_same_period(period, other_period)).then_some(period);
     }
 
@@ -268,17 +274,17 @@ impl MemoryNode {
         let unused_for = now.saturating_sub(last_used);
         // An outdated replica is listed at 0, and tells nothing.
         (last_used > 0).then(|| self.order.pause.store(unused_for / 2, Relaxed))?;
-        let period =
-            self.order.returns.lock().loop_period.filter(|period| !outlasts_period(unused_for, *period))?;
+        let Returns { loop_period, streak, .. } = *self.order.returns.lock();
+        let period = loop_period.filter(|period| !outlasts_period(unused_for, *period))?;
         let judge = |(replica, storage): (ReplicaId, Weak<Storage>)| {
             let storage = storage.upgrade()?;
             let memory =
                 storage.with_state(|state| state.after_its_turn(replica, self.describe(), period, now))?;
             Some((Victim::new(storage, replica, &memory, false), memory.allocation.is_idle()))
         };
-        // The very latest may be in a kernel, beside which the next one should be loaded.
         let mut latest = self.order.latest().into_iter().filter_map(judge);
         let (victim, is_idle) = latest.next()?;
-        Some(if is_idle { victim } else { latest.next().map_or(victim, |(earlier, _)| earlier) })
+        let earlier = (!is_idle && streak >= LONG_STREAK).then(|| latest.next()).flatten();
+        Some(earlier.map_or(victim, |(earlier, _)| earlier))
     }
 }
