@@ -13,7 +13,7 @@ static size_t working_set(const target *t) {
 
 TEST_LARGE(ON_ALL, pool_follows_phases_of_other_block_sizes) {
   size_t total = working_set(t);
-  foreach (size_t, size, 3 * MIB, 20 * MIB, 70 * MIB, 250 * MIB, 11 * MIB, 130 * MIB, 3 * MIB) {
+  foreach (size_t, size, 3 * MIB, 20 * MIB, 70 * MIB, 250 * MIB, 11 * MIB, 130 * MIB, 2 * MIB) {
     note("blocks of %zu MiB", size / MIB);
     batch *phase = new_batch(t, 0, total, size, size);
     allocate_batch(phase);

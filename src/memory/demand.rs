@@ -100,11 +100,13 @@ impl Demand {
         self.refetched
     }
 
-    /// Memory has gone back because it lay unused, or on request. What called for it no longer holds.
-    pub fn forget_beyond(&mut self, reserved: usize) {
+    /// Memory has gone back because it lay unused, or on request, so what called for it no longer holds.
+    /// A program that `is_active` may be in a loop that uses the rest.
+    pub fn forget_beyond(&mut self, reserved: usize, is_active: bool) {
         *self = Self {
             peak: self.peak.min(reserved),
             refetched: self.refetched.min(reserved),
+            rounds: if is_active { std::mem::take(&mut self.rounds) } else { Rounds::default() },
             ..Self::new(self.trifle)
         };
     }

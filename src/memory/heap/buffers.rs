@@ -144,7 +144,7 @@ impl Heap {
     /// Returns idle memory to the driver, and forgets the demand for it.
     pub fn trim(&self, wait_mode: WaitMode) {
         self.return_idle(wait_mode);
-        self.store.lock().demand.forget_beyond(self.reserved.load(Relaxed));
+        self.store.lock().demand.forget_beyond(self.reserved.load(Relaxed), false);
     }
 
     /// Returns idle memory to the driver.

@@ -75,7 +75,7 @@ impl Heap {
         if !unused.is_empty() {
             self.release_in_background(unused, WaitMode::Background);
             self.context.hasten_releases(Haste::Start);
-            self.store.lock().demand.forget_beyond(self.reserved.load(Relaxed));
+            self.store.lock().demand.forget_beyond(self.reserved.load(Relaxed), !is_quiet);
         }
         let store = self.store.lock();
         has_idle_slab || !strays.is_empty() || store.idle_bytes + store.deferrals.bytes > 0
