@@ -32,7 +32,7 @@ impl Victim {
             node.pool.allocate_elsewhere(request_for(range), |free| !avoided.overlaps(free))
         });
         let Some((range, block)) = range.zip(block) else { return false };
-        let _span = trace::span("relocate", self.size, || format!("move within {}", node.engine().device));
+        let _span = trace::span("evict", self.size, || format!("move within {}", node.engine().device));
         let (memory, mut has_begun) = (ReplicaMemory::of_block(block, node, storage, &range), false);
         let executor =
             Executor { mode: MoveMode::Queued(node), purpose: Purpose::Relocation, ..Executor::BLOCKING };
