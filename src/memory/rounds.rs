@@ -1,7 +1,6 @@
 //! Recognizing a loop, so that each round can place its blocks as the one before did.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, DefaultHasher};
+use rustc_hash::FxHashMap;
 
 /// A loop with more different requests than this is not recognized.
 const MOST_REQUESTS: usize = 50_000;
@@ -26,7 +25,7 @@ pub struct Placement {
 }
 
 #[derive(Default)]
-pub struct Rounds(HashMap<Signature, Placement, BuildHasherDefault<DefaultHasher>>);
+pub struct Rounds(FxHashMap<Signature, Placement>);
 
 impl Rounds {
     pub fn earlier(&self, signature: Signature) -> Option<Placement> {
