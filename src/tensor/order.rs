@@ -131,9 +131,9 @@ impl EvictionOrder {
         (listing.0 < below).then(|| (*listing, storage.clone()))
     }
 
-    fn latest(&self) -> Vec<(ReplicaId, Weak<Storage>)> {
+    fn latest_below(&self, below: u64) -> Vec<(ReplicaId, Weak<Storage>)> {
         let lists = self.lists.lock();
-        let latest = lists.by_use.range(..(KEPT, 0, 0)).rev().take(LOOK_BACK);
+        let latest = lists.by_use.range(..(below, 0, 0)).rev().take(LOOK_BACK);
         latest.map(|(listing, storage)| (listing.2, storage.clone())).collect()
     }
 }
@@ -232,7 +232,13 @@ impl MemoryNode {
         let mut start = Unbounded;
         for below in [KEPT, PARKED] {
             let (mut cursor, mut moving) = (start, Vec::new());
-            while let Some((_, victim, is_idle)) = self.next_victim(&mut cursor, below) {
+            let mut is_oldest = below == PARKED;
+            while let Some((listing, victim, is_idle)) = self.next_victim(&mut cursor, below) {
+                if std::mem::take(&mut is_oldest)
+                    && self.victim_of_loop(listing.0).is_some_and(|latest| is_taken(&latest, true))
+                {
+                    return true;
+                }
                 match is_idle {
                     Some(_) if is_taken(&victim, true) => return true,
                     Some(_) => {}
@@ -268,9 +274,10 @@ impl MemoryNode {
         }
     }
 
-    /// The replica that a loop will need last, unless the one `last_used` longest ago has left the loop.
-    fn victim_of_loop(&self, last_used: u64) -> Option<Victim> {
-        let now = self.order.now();
+    /// The replica that a loop will need last, unless the oldest, which is `listed_at`, has left the loop.
+    /// Both are to be kept, or neither.
+    fn victim_of_loop(&self, listed_at: u64) -> Option<Victim> {
+        let (now, last_used, are_kept) = (self.order.now(), listed_at % KEPT, listed_at >= KEPT);
         let unused_for = now.saturating_sub(last_used);
         // An outdated replica is listed at 0, and tells nothing.
         (last_used > 0).then(|| self.order.pause.store(unused_for / 2, Relaxed))?;
@@ -278,11 +285,13 @@ impl MemoryNode {
         let period = loop_period.filter(|period| !outlasts_period(unused_for, *period))?;
         let judge = |(replica, storage): (ReplicaId, Weak<Storage>)| {
             let storage = storage.upgrade()?;
-            let memory =
+            let (memory, is_kept) =
                 storage.with_state(|state| state.after_its_turn(replica, self.describe(), period, now))?;
-            Some((Victim::new(storage, replica, &memory, false), memory.allocation.is_idle()))
+            (is_kept == are_kept)
+                .then(|| (Victim::new(storage, replica, &memory, is_kept), memory.allocation.is_idle()))
         };
-        let mut latest = self.order.latest().into_iter().filter_map(judge);
+        let mut latest =
+            self.order.latest_below(if are_kept { PARKED } else { KEPT }).into_iter().filter_map(judge);
         let (victim, is_idle) = latest.next()?;
         let earlier = (!is_idle && streak >= LONG_STREAK).then(|| latest.next()).flatten();
         Some(earlier.map_or(victim, |(earlier, _)| earlier))

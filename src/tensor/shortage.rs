@@ -97,7 +97,7 @@ impl MemoryNode {
             }
             if !maker.make_room(self, Need::Block { size, is_movable })? {
                 // Another thread may have freed something meanwhile.
-                return self.pool.allocate(request);
+                return self.pool.allocate(request).map_err(|error| self.pool.on_device.explain(error, size));
             }
         }
     }

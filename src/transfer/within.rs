@@ -103,14 +103,17 @@ fn copy_through_scratch(submission: &Submission, dst: Span, src: Span) -> Result
     if dst.place.address() > src.place.address() {
         steps.reverse();
     }
-    for packed in steps {
-        for (to, from) in dst.parts(packed.clone()).zip(src.parts(packed)) {
-            let between = scratch.shaped(to.extent);
-            // Once it has begun, a second try would read what the first has written.
-            copy(submission, between, from)
-                .and_then(|()| copy(submission, to, between))
-                .map_err(Error::for_good)?;
+    let mut has_written = false;
+    let mut copy_all = || {
+        for (to, from) in
+            steps.iter().flat_map(|packed| dst.parts(packed.clone()).zip(src.parts(packed.clone())))
+        {
+            copy(submission, scratch.shaped(to.extent), from)?;
+            has_written = true;
+            copy(submission, to, scratch.shaped(to.extent))?;
         }
-    }
-    Ok(())
+        Ok(())
+    };
+    // A second try would read what the first has written.
+    copy_all().map_err(|error: Error| if has_written { error.for_good() } else { error })
 }

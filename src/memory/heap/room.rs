@@ -1,7 +1,9 @@
 //! What the layer above needs to know of a full heap in order to make room in it.
 
 use super::{Heap, Location, Suballocation, WaitMode};
+use crate::error::Error;
 use crate::framework::ALIGNMENT;
+use crate::memory::demand::Usage;
 use crate::memory::store::Neighbourhood;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,6 +36,19 @@ impl Heap {
         // A driver may refuse less than it calls free.
         let on_device = size.saturating_sub(self.room_on_device()).max(usize::from(under_limit == 0));
         Shortfall { under_limit, on_device }
+    }
+
+    /// Adds to a refusal of `size` bytes if the pool has that many free, but not in a row.
+    pub fn explain(&self, error: Error, size: usize) -> Error {
+        let Usage { live, in_use } = self.store.lock().usage();
+        if in_use - live < size {
+            return error;
+        }
+        error!(
+            OutOfMemory,
+            "{error}; {} bytes are free, but scattered between blocks that cannot move",
+            in_use - live
+        )
     }
 
     /// The bytes of the buffers that hold a block.

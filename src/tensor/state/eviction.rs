@@ -1,7 +1,7 @@
 //! Giving replicas up. A replica loses its bytes only after they are safe in another.
 
 use super::jobs::Changes;
-use super::replicas::Fetch;
+use super::replicas::{Expected, Fetch};
 use super::{History, Memory, Node, NodeKind, PARKED, ReplicaId, State, Step, Turn};
 use crate::error::Result;
 use crate::intervals::{covers, intersection, overlap};
@@ -52,6 +52,9 @@ impl<M: Memory> State<M> {
             self.replicas.relist(id, PARKED);
         } else if self.replicas.place_of(id) > listed_at {
             self.replicas.relist(id, self.replicas.place_of(id));
+        } else if replica.expected == Expected::Soon && listed_at > 0 {
+            self.replicas.touch(id, Expected::Still);
+            self.replicas.relist(id, self.replicas.place_of(id));
         } else if self.is_busy(id) {
             return Verdict::Busy(replica.memory.clone());
         } else {
@@ -76,12 +79,12 @@ impl<M: Memory> State<M> {
         Some((replica.memory.clone(), self.replicas.is_kept(id)))
     }
 
-    /// The replica's memory, if it can be evicted and a loop of `period` is done with it for this round.
-    pub fn after_its_turn(&mut self, id: ReplicaId, node: Node, period: u64, now: u64) -> Option<M> {
+    /// As `unlent`, if it can be evicted and a loop of `period` is done with it for this round.
+    pub fn after_its_turn(&mut self, id: ReplicaId, node: Node, period: u64, now: u64) -> Option<(M, bool)> {
         let (memory, is_kept) = self.unlent(id, node)?;
         let replica = &self.replicas[id];
-        let is_done = !replica.is_awaited && replica.history.has_had_its_turn(period, now);
-        (is_done && !is_kept && !self.is_busy(id)).then_some(memory)
+        let is_done = replica.expected == Expected::No && replica.history.has_had_its_turn(period, now);
+        (is_done && !self.is_busy(id)).then_some((memory, is_kept))
     }
 
     pub fn keep(&mut self, range: &Range<usize>) {

@@ -22,17 +22,20 @@ pub struct History {
     /// From the start of the visit before to that of this one, and how long the one before took.
     period: u64,
     earlier_visit: u64,
+    /// The period before that, or 0.
+    earlier_period: u64,
 }
 
 impl History {
     pub fn starting(now: u64) -> Self {
-        Self { last_used: now, visit_began: now, period: 0, earlier_visit: 0 }
+        Self { last_used: now, visit_began: now, period: 0, earlier_visit: 0, earlier_period: 0 }
     }
 
     /// A use after more than `pause` begins a new visit.
     #[inline]
     pub fn note_use(&mut self, now: u64, pause: u64) {
         if now.saturating_sub(self.last_used) > pause {
+            self.earlier_period = self.period;
             (self.period, self.earlier_visit) = (self.period_until(now), self.visit());
             self.visit_began = now;
         }
@@ -50,7 +53,9 @@ impl History {
 
     /// Whether it is in a loop of `period`, and this round is done with it.
     pub fn has_had_its_turn(&self, period: u64, now: u64) -> bool {
+        // One that used to come round much sooner is in an inner loop, which may just have begun again.
         is_same_period(period, self.period)
+            && (self.earlier_period == 0 || self.earlier_period >= period / 2)
             && self.visit() <= self.earlier_visit + period / TOLERANCE + 1
             && self.period_until(now) >= self.earlier_visit
     }

@@ -2,6 +2,7 @@
 
 use super::jobs::Changes;
 use super::loans::Loan;
+use super::replicas::Expected;
 use super::{LoanId, Memory, Node, PARKED, ReplicaId, State, Step, Turn};
 use crate::error::Result;
 use crate::intervals::{covers, hull, overlap};
@@ -90,7 +91,7 @@ impl<M: Memory> State<M> {
             return Ok(Step::Wait(range));
         }
         let Some(replica) = replica else { return Ok(Step::Allocate(vec![range])) };
-        self.replicas.touch(replica, true);
+        self.replicas.touch(replica, Expected::Soon);
         // A request that has just run its job has the owner's latest bytes. Other copies may be older.
         let is_fresh = turn == Turn::FIRST;
         if !is_fresh && self.homes.has_live_bytes() {
@@ -133,7 +134,8 @@ impl<M: Memory> State<M> {
         self.call_off_evictions(node, range);
         let mut is_there = false;
         for id in self.replicas.covering(node, range).collect::<SmallVec<_, 2>>() {
-            is_there |= self.replicas.touch(id, true).holds(range) || self.schedule.is_arriving(id, range);
+            is_there |=
+                self.replicas.touch(id, Expected::Soon).holds(range) || self.schedule.is_arriving(id, range);
         }
         is_there
     }
@@ -219,7 +221,7 @@ impl<M: Memory> State<M> {
         let loan = self.loans.close(id);
         self.uncommitted.retain(|other| *other != id);
         self.note_progress();
-        let replica = self.replicas.touch(loan.replica, false);
+        let replica = self.replicas.touch(loan.replica, Expected::No);
         let needs_more = self.homes.has_live_bytes() || replica.memory.is_orphaned();
         let rest = needs_more.then(|| (loan.replica, replica.memory.clone(), loan.range));
         if replica.listed_at == PARKED {

@@ -13,6 +13,15 @@ pub type ReplicaId = usize;
 /// The replicas in which a byte is valid, in the order of their ids.
 type Holders = SmallVec<ReplicaId, 2>;
 
+/// Whether a prefetch or a launch has asked for a replica, with no loan ending since.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Expected {
+    No,
+    Soon,
+    /// Eviction has passed it over once, and will not again.
+    Still,
+}
+
 /// Memory on one node for one range of the tensor. All ranges are in the tensor's offsets.
 pub struct Replica<M> {
     pub memory: M,
@@ -21,8 +30,7 @@ pub struct Replica<M> {
     /// Bytes that a device's queue is still bringing count, since work on them waits for it.
     pub valid: RangeSet<usize>,
     pub history: History,
-    /// A prefetch or a launch has asked for it, and no loan has ended since.
-    pub is_awaited: bool,
+    pub expected: Expected,
     /// Its place in its node's order of eviction, which may lag behind `Replicas::place_of`.
     pub listed_at: u64,
 }
@@ -115,15 +123,15 @@ impl<M: Memory> Replicas<M> {
         let (now, pause) = memory.tick(0);
         let mut history = self.history_of_evicted(memory.node(), &range).unwrap_or(History::starting(now));
         history.note_use(now, pause);
-        self.insert(memory, range, history, true)
+        self.insert(memory, range, history, Expected::Soon)
     }
 
     /// Adds an empty replica that takes the place of replica `id` in the order of eviction.
     pub fn add_successor(&mut self, id: ReplicaId, memory: M) -> ReplicaId {
-        self.insert(memory, self[id].range.clone(), self[id].history, self[id].is_awaited)
+        self.insert(memory, self[id].range.clone(), self[id].history, self[id].expected)
     }
 
-    fn insert(&mut self, memory: M, range: Range<usize>, history: History, is_awaited: bool) -> ReplicaId {
+    fn insert(&mut self, memory: M, range: Range<usize>, history: History, expected: Expected) -> ReplicaId {
         let (node, listed_at) = (memory.node(), history.last_used);
         // Most tensors have one replica for good, and there may be millions of them.
         self.all.reserve_exact(usize::from(self.all.capacity() < 2));
@@ -133,15 +141,7 @@ impl<M: Memory> Replicas<M> {
             self.by_node.push((node, Intervals::default()));
         }
         self.index_of(node).insert(range.clone(), id as u64, ());
-        self.all.insert(Replica {
-            memory,
-            node,
-            range,
-            valid: RangeSet::new(),
-            history,
-            is_awaited,
-            listed_at,
-        })
+        self.all.insert(Replica { memory, node, range, valid: RangeSet::new(), history, expected, listed_at })
     }
 
     pub fn keep(&mut self, range: &Range<usize>) {
@@ -191,11 +191,12 @@ impl<M: Memory> Replicas<M> {
     }
 
     #[inline]
-    pub fn touch(&mut self, id: ReplicaId, is_awaited: bool) -> &Replica<M> {
+    pub fn touch(&mut self, id: ReplicaId, expected: Expected) -> &Replica<M> {
         let replica = &mut self.all[id];
         let (now, pause) = replica.memory.tick(replica.history.last_used);
-        replica.history.note_use(now, pause);
-        replica.is_awaited = is_awaited;
+        // A use belongs to the visit of its prefetch, however early that came.
+        replica.history.note_use(now, if replica.expected == Expected::No { pause } else { u64::MAX });
+        replica.expected = expected;
         replica
     }
 
