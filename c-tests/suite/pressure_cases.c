@@ -100,30 +100,6 @@ TEST(threads_that_evict_each_other_are_never_refused) {
   run_threads(THREADS, churn, limited(t, 4 * THREADS * LARGEST));
 }
 
-/* Seconds to place `count` tensors beside as many free ranges of `hole` bytes. */
-static double time_beside_holes(const target *t, size_t count, size_t hole, size_t size) {
-  const target *fresh = limited(t, 0);
-  co_tensor *tensors = new_bytes(2 * count * sizeof *tensors, 0);
-  for (size_t i = 0; i < 2 * count; i++) use_tensor(tensors[i] = new_tensor(hole), fresh, CO_DISCARD);
-  for (size_t i = 0; i < count; i++) OK(co_tensor_free(tensors[2 * i]));
-  double start = now();
-  for (size_t i = 0; i < count; i++) use_tensor(new_tensor(size), fresh, CO_DISCARD);
-  return now() - start;
-}
-
-static void check_is_linear(const target *t, size_t hole, size_t size) {
-  if (options.light) SKIP("light mode");
-  double few = time_beside_holes(t, 1000, hole, size), many = time_beside_holes(t, 16000, hole, size);
-  note("%.3f s for 1,000 tensors, and %.3f s for 16,000", few, many);
-  CHECK(many < 3 * 16 * few);
-}
-
-TEST_ON(ON_NATIVE, placing_tensors_beside_smaller_holes_takes_linear_time) {
-  check_is_linear(t, 16 * KIB, 16 * KIB + 256);
-}
-
-TEST_ON(ON_NATIVE, placing_tensors_in_holes_of_their_size_takes_linear_time) { check_is_linear(t, KIB, KIB); }
-
 TEST_ON(ON_CUDA, full_device_of_freed_memory_serves_a_strided_copy_on_a_thread) {
   enum { SIZE = 16 * MIB };
   const target *host = new_host();

@@ -85,6 +85,10 @@ static void release_everything(void *unused) {
 static void run_body(void *argument) {
   const test_case *self = argument;
   defer(check_no_new_misuse, (void *)driver_misuses());
+  /* What an earlier case has left must not be freed beside a stalled stream, since a driver then holds up
+   * this thread's launches. */
+  for (size_t i = 0; i < chosen_target_count(); i++)
+    if (chosen_targets()[i].info.framework == CO_CUDA) OK(co_backend_trim(chosen_targets()[i].backend));
   const target *first = with_new_backend(self->first);
   self->test->body(first, with_new_backend(self->second));
 }

@@ -128,8 +128,9 @@ pub extern "C" fn co_backend_trim(backend: co_backend) -> co_status {
 
 /// Has `release` called when a device of the backend, or its `memory_limit`, is full: once for a request,
 /// before the library evicts or fails, so that another allocator can release its cache. It runs on the
-/// requesting thread with no lock held, and may call the library. `needed` is in bytes, and is a guess
-/// where the driver does not say.
+/// requesting thread with no lock held, may call the library, and must not throw or jump out. `needed`
+/// is the size of the request, or a guess where the driver does not say. Scattered small blocks may not
+/// make room for a large one, so release all that you can.
 ///
 /// Null removes it, as does freeing the backend. Both wait for calls of it on other threads.
 #[unsafe(no_mangle)]

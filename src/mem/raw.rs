@@ -6,7 +6,7 @@ use crate::framework::{Framework, Place, Space};
 use crate::memory::{Access, Allocation, Release, Use, View};
 use crate::registry::Handle;
 use crate::stream::Stream;
-use crate::tensor::MemoryNode;
+use crate::tensor::{MemoryNode, with_room};
 use crate::transfer::check_stream;
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ fn wait_for_address(handle: Handle, access: Access) -> Result<usize> {
     ensure!(is_host, WrongBackend, "the memory is on {device}, not on the host");
     View::check_access(operand.is_read_only, operand.size, access)?;
     let view = operand.hold(true)?;
-    view.all(access)?.order_for_caller(None)?;
+    with_room(|| [view.allocation.engine()], || view.all(access)?.order_for_caller(None))?;
     Ok(if view.size == 0 { 0 } else { view.place().address() })
 }
 
@@ -54,7 +54,10 @@ pub fn as_device(
 
     let view = operand.hold(true)?;
     let used = view.all(access)?;
-    let raw = used.expose(handle).and_then(|raw| used.begin_raw_use(handle, stream).map(|()| raw));
+    let raw = with_room(
+        || [view.allocation.engine()],
+        || used.expose(handle).and_then(|raw| used.begin_raw_use(handle, stream).map(|()| raw)),
+    );
     // Last, so that a `co_free` that races with this call cannot leave the use open.
     let noted = MEMS.lock(handle).map(|mut entry| entry.value().operand(handle).is_in_raw_use = true);
     noted.inspect_err(|_| drop(used.end_raw_use(handle))).and(raw)

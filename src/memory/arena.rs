@@ -13,6 +13,7 @@ use crate::framework::ALIGNMENT;
 use crate::stream::{Point, Points};
 use slabs::Slab;
 use std::collections::BTreeMap;
+use std::iter::successors;
 use std::ops::Range;
 
 /// Each power of two is cut into 32 bins, so a fit wastes at most 3%.
@@ -20,6 +21,7 @@ const FINE_BITS: u32 = 5;
 const FINE: usize = 1 << FINE_BITS;
 const COARSE: usize = 28;
 pub const LARGEST_SLAB: usize = u32::MAX as usize * ALIGNMENT;
+const QUICK_VISITS: usize = 8;
 const NONE: u32 = u32::MAX;
 /// Marks `Node::bin` of an idle slab. Any use of the slab lists the node anew, which clears the mark.
 const UNUSED: u16 = 1 << 15;
@@ -92,6 +94,13 @@ impl Claim {
             (a, b) => Some(a.or(b)),
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Search {
+    /// It looks at a few ranges of each size.
+    Quick,
+    Complete,
 }
 
 pub struct Cut {
@@ -272,19 +281,20 @@ impl Arena {
     pub fn find(
         &self,
         size: usize,
+        search: Search,
         is_accepted: impl Fn(&Range<usize>) -> bool,
     ) -> Option<(u32, Range<usize>)> {
         let first_bin = bin_of(u32::try_from(size.div_ceil(ALIGNMENT)).ok()?);
-        for bin in std::iter::successors(Some(first_bin), |bin| self.bins.above(*bin)) {
-            let mut index = self.bins.heads[bin];
-            while let Some(node) = self.nodes.get(index as usize) {
-                if node.range().len() >= size && is_accepted(&node.range()) {
-                    return Some((index, node.range()));
-                }
-                index = node.next;
-            }
-        }
-        None
+        let most = if search == Search::Quick { QUICK_VISITS } else { usize::MAX };
+        let listed = |index: u32| Some(index).filter(|index| *index != NONE);
+        let in_bin = |bin: usize| {
+            successors(listed(self.bins.heads[bin]), move |index| listed(self.nodes[*index as usize].next))
+                .take(most)
+        };
+        successors(Some(first_bin), |bin| self.bins.above(*bin))
+            .flat_map(in_bin)
+            .map(|index| (index, self.nodes[index as usize].range()))
+            .find(|(_, range)| range.len() >= size && is_accepted(range))
     }
 
     /// Takes `size` bytes from the start of a free range that holds them.

@@ -179,9 +179,18 @@ impl Engine {
     /// Returns all idle memory on the device to the driver, which has refused something.
     pub fn return_all_idle(&self) {
         self.context.finish_releases();
-        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
-        pools.iter().for_each(|pool| pool.return_idle(WaitMode::Wait));
+        self.pools().iter().for_each(|pool| pool.return_idle(WaitMode::Wait));
         self.release_idle(WaitMode::Wait);
+    }
+
+    /// The same from inside an operation, for which other streams may be waiting.
+    pub fn return_finished_idle(&self) {
+        self.pools().iter().for_each(|pool| pool.on_device.return_idle(WaitMode::Poll));
+        self.context.finish_releases();
+    }
+
+    fn pools(&self) -> Vec<Arc<Pool>> {
+        self.pools.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }
 

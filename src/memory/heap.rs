@@ -14,7 +14,8 @@ mod tests;
 
 pub use room::Shortfall;
 
-use super::arena::{Arena, Cut, IdleSlab};
+use super::arena::{Arena, Cut, IdleSlab, Search};
+use super::budget::Budget;
 use super::decay;
 use super::sizes::Sizes;
 use super::store::{Found, Store, WHOLE, Wish};
@@ -22,7 +23,7 @@ use crate::error::{Result, Status};
 use crate::framework::{ALIGNMENT, Context, Device, Framework, Place, Space, native};
 use crate::shard::{PerShard, SHARDS, Shard, my_index};
 use crate::stream::Point;
-use crate::sync::{Mutex, rank};
+use crate::sync::{Mutex, Notifier, rank};
 use crate::sys::stack::with_usual_room;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
@@ -98,6 +99,11 @@ pub struct Heap {
     pub reserved: AtomicUsize,
     /// Bytes that are no longer reserved, but that the context has yet to give back to the driver.
     releasing: Arc<AtomicUsize>,
+    /// Threads that have taken free memory off its lists, to give it back or to list it again.
+    handlers: AtomicUsize,
+    has_fewer_handlers: Notifier,
+    /// What it shares with all other heaps of host memory, in a container.
+    budget: Option<&'static Budget>,
     pub driver_allocations: AtomicUsize,
     policy: Policy,
     sizes: Sizes,
@@ -133,6 +139,9 @@ impl Heap {
             store: Mutex::new(Store::new(sizes, is_divisible)),
             reserved: 0.into(),
             releasing: Arc::default(),
+            handlers: 0.into(),
+            has_fewer_handlers: Notifier::default(),
+            budget: Budget::of_container().filter(|_| source.traits.shares_host_memory),
             driver_allocations: 0.into(),
             policy,
             sizes,
@@ -184,10 +193,15 @@ impl Heap {
     }
 
     /// A range of any shard's arena that `may_lend`.
-    fn borrow(&self, size: usize, may_lend: impl Fn(&Arena) -> bool) -> Option<Suballocation> {
+    fn borrow(
+        &self,
+        size: usize,
+        search: Search,
+        may_lend: impl Fn(&Arena) -> bool,
+    ) -> Option<Suballocation> {
         self.arena_shards().find_map(|index| {
             let borrow = |arena: &mut Arena| {
-                let (node, _) = may_lend(arena).then(|| arena.find(size, |_| true))??;
+                let (node, _) = may_lend(arena).then(|| arena.find(size, search, |_| true))??;
                 arena.cut(node, size)
             };
             Some(Suballocation::of(self.with_arena(index, borrow)??, index as u8))
@@ -257,7 +271,7 @@ impl Heap {
             let may_lend =
                 |arena: &Arena| arena.size - arena.used > self.sizes.usual_slab.max(arena.size / 8);
             let own = self.cut(&mut Shard::lock(self.home()), wish.least);
-            let found = own.or_else(|| self.borrow(wish.least, may_lend));
+            let found = own.or_else(|| self.borrow(wish.least, Search::Quick, may_lend));
             if let Some(found) = found.or_else(|| self.take(wish, Store::take_fitting)) {
                 return Some(found);
             }
@@ -267,7 +281,9 @@ impl Heap {
     }
 
     fn allocate_in_shortage(&self, size: usize, wish: Wish, wait_mode: WaitMode) -> Result<Suballocation> {
-        let take_any = || self.take(wish, Store::take_any).or_else(|| self.borrow(wish.least, |_| true));
+        let take_any = || {
+            self.take(wish, Store::take_any).or_else(|| self.borrow(wish.least, Search::Complete, |_| true))
+        };
         if let Some(found) = take_any() {
             return Ok(found);
         }

@@ -7,6 +7,7 @@
 mod aliases;
 mod allocation;
 mod arena;
+mod budget;
 mod decay;
 mod deferred;
 mod demand;

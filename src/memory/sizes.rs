@@ -15,13 +15,19 @@ pub struct Sizes {
     pub usual_slab: usize,
     largest_slab: usize,
     is_limited: bool,
+    limit: usize,
 }
 
 impl Sizes {
     /// `is_limited` says that the limit is the user's, from which rounding would take room.
     pub fn new(limit: usize, is_limited: bool) -> Self {
         let largest_slab = (limit / SMALL_PART / ALIGNMENT * ALIGNMENT).min(LARGEST_SLAB);
-        Self { usual_slab: largest_slab.min(USUAL_SLAB), largest_slab, is_limited }
+        Self { usual_slab: largest_slab.min(USUAL_SLAB), largest_slab, is_limited, limit }
+    }
+
+    /// Whether what a fixed block leaves of a buffer might be missed under the user's limit.
+    pub fn is_near_limit(&self, reserved: usize) -> bool {
+        self.is_limited && reserved > self.limit / 2
     }
 
     /// A slab for blocks of `size`, of at least `least` bytes, in an arena that has `held` bytes.

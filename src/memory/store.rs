@@ -3,7 +3,7 @@
 //! A buffer is idle, or one whole block, or a slab of one of two arenas. Tensors' replicas can move, so
 //! they have their own arena, whose buffers can always be emptied.
 
-use super::arena::{Arena, Extent, IdleSlab, LARGEST_SLAB};
+use super::arena::{Arena, Extent, IdleSlab, LARGEST_SLAB, Search};
 use super::decay;
 use super::deferred::Deferrals;
 use super::demand::{Demand, Usage};
@@ -30,6 +30,8 @@ pub struct Chunk {
     pub pin: OnceCell<Option<Owner>>,
     pub size: usize,
     pub buffer: Arc<Buffer>,
+    /// Its share of the container's memory.
+    pub _share: Option<Owner>,
 }
 
 /// A block to be found. Its sizes are multiples of `ALIGNMENT`, unless it has a new buffer to itself.
@@ -116,6 +118,10 @@ impl Store {
     pub fn usage(&self) -> Usage {
         let in_use = self.whole_bytes + self.arenas[0].size + self.arenas[1].size;
         Usage { live: in_use.min(self.requested_bytes + self.used_in_slabs + self.deferrals.bytes), in_use }
+    }
+
+    fn reserved_bytes(&self) -> usize {
+        self.usage().in_use + self.idle_bytes
     }
 
     /// What may go back to the driver once slabs and deferred blocks have been gathered.
@@ -232,11 +238,12 @@ impl Store {
         Some((Suballocation::of(cut, code), size))
     }
 
-    /// Takes the block from an accepted free range of `size` bytes or more in one arena.
+    /// Takes the block from an accepted free range of one arena. Only a complete search makes do with
+    /// less than is wanted.
     fn take_free_range(
         &mut self,
         is_among_movable: bool,
-        size: usize,
+        search: Search,
         wish: Wish,
         is_accepted: impl Fn(&Arena, &Range<usize>) -> bool,
     ) -> Option<Found> {
@@ -247,7 +254,8 @@ impl Store {
         }
         let is_open =
             |free: &Range<usize>| !is_guest || self.mixed.contains_key(&arena.slab_around(free.start).start);
-        let free = arena.find(size, |free| is_open(free) && is_accepted(arena, free))?;
+        let size = if search == Search::Quick { wish.wanted } else { wish.least };
+        let free = arena.find(size, search, |free| is_open(free) && is_accepted(arena, free))?;
         self.note_placement(wish, arena.slab_around(free.1.start).len(), false);
         self.cut(is_among_movable, free, wish)
     }
@@ -283,7 +291,7 @@ impl Store {
         }
         let is_alike =
             |arena: &Arena, free: &Range<usize>| arena.slab_around(free.start).len() == buffer_size;
-        self.take_free_range(wish.is_movable, wish.wanted, wish, is_alike)
+        self.take_free_range(wish.is_movable, Search::Quick, wish, is_alike)
     }
 
     /// A block that wastes little: a buffer of about its size, a free range, or a part of an idle buffer.
@@ -298,25 +306,27 @@ impl Store {
         let may_share = |arena: &Arena, free: &Range<usize>| {
             sizes.may_share(wish.wanted, arena.slab_around(free.start).len())
         };
-        if let Some(found) = self.take_free_range(wish.is_movable, wish.wanted, wish, may_share) {
+        if let Some(found) = self.take_free_range(wish.is_movable, Search::Quick, wish, may_share) {
             return Some(found);
         }
         let key @ (size, _) = idle?;
         let is_allowed = size <= self.buffer_for(wish, false)
             || (self.is_divisible
                 && sizes.may_share(wish.wanted, size)
+                && (wish.is_movable || !self.sizes.is_near_limit(self.reserved_bytes()))
                 && self.demand.may_split(self.usage(), wish.wanted, size));
         if is_allowed { self.take_idle(key, wish) } else { None }
     }
 
-    /// For a shortage. Fixed blocks still keep out of large idle buffers, and of most movable ones.
+    /// For a shortage. A fixed block still keeps out of most movable buffers, and of a larger idle one,
+    /// which the next request may need whole.
     pub fn take_any(&mut self, wish: Wish) -> Option<Found> {
         let found = [wish.is_movable, !wish.is_movable].into_iter().find_map(|is_among_movable| {
-            self.take_free_range(is_among_movable, wish.least, wish, |_, _| true)
+            self.take_free_range(is_among_movable, Search::Complete, wish, |_, _| true)
         });
         found.or_else(|| {
             let key @ (size, _) = self.smallest_idle(wish.least)?;
-            let may_split = self.is_divisible && self.sizes.may_share(wish.wanted, size);
+            let may_split = wish.is_movable && self.is_divisible && self.sizes.may_share(wish.wanted, size);
             if may_split || is_tight(size, wish) { self.take_idle(key, wish) } else { None }
         })
     }
@@ -329,7 +339,7 @@ impl Store {
     ) -> Option<Found> {
         let wish = Wish::block(size, true);
         [true, false].into_iter().find_map(|is_among_movable| {
-            self.take_free_range(is_among_movable, size, wish, |_, free| is_accepted(free))
+            self.take_free_range(is_among_movable, Search::Complete, wish, |_, free| is_accepted(free))
         })
     }
 
@@ -342,7 +352,9 @@ impl Store {
 
     /// A buffer of the movable arena with `size` bytes free in a row.
     pub fn movable_buffer_with_room(&self, size: usize) -> Option<usize> {
-        self.arenas[1].find(size, |_| true).map(|(_, free)| self.arenas[1].slab_around(free.start).start)
+        self.arenas[1]
+            .find(size, Search::Complete, |_| true)
+            .map(|(_, free)| self.arenas[1].slab_around(free.start).start)
     }
 
     pub fn mixed_buffers(&self) -> Vec<Range<usize>> {

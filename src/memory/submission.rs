@@ -148,7 +148,10 @@ impl Submission<'_> {
         if scratch.deferred_bytes() > PENDING_SCRATCH {
             self.wait_for_own_work();
         }
-        self.lease(Space::Device, size)
+        self.lease(Space::Device, size).or_else(|_| {
+            self.engine.return_finished_idle();
+            self.lease(Space::Device, size)
+        })
     }
 
     /// Pinned memory for as long as `scratch`, if any is left.

@@ -6,11 +6,18 @@ use super::thread::uncancellable;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-/// The machine's memory, or the limit of the process's container if that is less.
-pub fn memory_bytes() -> usize {
+fn installed_bytes() -> usize {
     // SAFETY: `sysconf` only reads.
-    let installed = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * page_size() };
-    cgroup::memory_limit(Path::new("/")).map_or(installed, |limit| limit.min(installed))
+    unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * page_size() }
+}
+
+/// The limit of the process's container, if that is less than the machine has.
+pub fn container_bytes() -> Option<usize> {
+    cgroup::memory_limit(Path::new("/")).filter(|limit| *limit < installed_bytes())
+}
+
+pub fn memory_bytes() -> usize {
+    container_bytes().unwrap_or_else(installed_bytes)
 }
 
 /// All that the machine has, whether or not the process may use them.

@@ -4,7 +4,7 @@ use super::moves::{MoveMode, Purpose, ReplicaMemory, request_for};
 use super::order::Victim;
 use super::state::{Eviction, ReplicaId, Step, Target};
 use super::storage::{Executor, Storage};
-use super::{MemoryNode, Tensor};
+use super::{MemoryNode, Tensor, with_room};
 use crate::error::Result;
 use crate::trace;
 use rangemap::RangeSet;
@@ -106,8 +106,8 @@ impl Tensor {
             Ok(state.replicas_on(node.describe(), &self.range))
         })?;
         for (replica, _) in replicas {
-            let has_left =
-                self.storage.evict(replica, &self.range, node, MoveMode::Background(node), true)?;
+            let evict = || self.storage.evict(replica, &self.range, node, MoveMode::Background(node), true);
+            let has_left = with_room(|| [node.engine()], evict)?;
             ensure!(has_left, Busy, "some of bytes {:?} of the tensor are on loan", self.range);
         }
         Ok(())

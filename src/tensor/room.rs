@@ -59,8 +59,9 @@ struct Search<'a> {
     stuck: &'a BTreeSet<usize>,
     /// The residents of what has been looked at.
     seen: BTreeSet<usize>,
-    /// A replica that keeps a slab of plain memory from going back.
-    lodger: Option<Victim>,
+    /// The replicas that alone keep slabs of plain memory from going back, and the bytes of those slabs.
+    lodgers: Vec<Victim>,
+    lodged_bytes: usize,
 }
 
 impl Search<'_> {
@@ -70,7 +71,7 @@ impl Search<'_> {
             let found = self.node.victim_at(address);
             found.filter(|(victim, _)| !(self.stuck.contains(&address) || victim.is_kept && self.spares_kept))
         };
-        let (anchor, memory) = self.seen.insert(address).then(|| movable(address))??;
+        let (_, memory) = self.seen.insert(address).then(|| movable(address))??;
         let reach = self.window.unwrap_or(usize::MAX);
         let around = self.node.pool.on_device.neighbourhood(memory.allocation.location()?, reach);
         let middle = around.extents.iter().position(|extent| extent.range.start == address)?;
@@ -95,7 +96,8 @@ impl Search<'_> {
         self.seen.extend(whole.residents.iter().map(|resident| resident.address));
         let is_all = whole.ranges.gaps(&around.buffer).next().is_none();
         if is_all && !around.is_drivers {
-            self.lodger.get_or_insert(anchor);
+            self.lodgers.extend(whole.residents.iter().cloned());
+            self.lodged_bytes += around.buffer.len();
         }
         (is_all && around.is_drivers).then(|| Plan { buffer_bytes: around.buffer.len(), ..whole })
     }
@@ -212,7 +214,8 @@ impl RoomMaker {
             spares_kept,
             stuck: &stuck,
             seen: BTreeSet::new(),
-            lodger: None,
+            lodgers: Vec::new(),
+            lodged_bytes: 0,
         };
 
         let is_fixed = matches!(need, Need::Block { is_movable: false, .. });
@@ -242,7 +245,8 @@ impl RoomMaker {
             }
         }
         if found < missing {
-            return own_search.lodger.is_some_and(|lodger| self.evict(node, &lodger, true));
+            let would_help = found + own_search.lodged_bytes >= missing;
+            return would_help && own_search.lodgers.iter().any(|lodger| self.evict(node, lodger, true));
         }
         for (node, plan) in plans {
             let bytes = plan.buffer_bytes;

@@ -9,6 +9,7 @@ use crate::memory::{Block, Engine, Request};
 use crate::sync::{Notifier, SpinLock};
 use crate::sys::foreign::call_program;
 use crate::sys::stack::with_usual_room;
+use std::borrow::Borrow;
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -32,27 +33,29 @@ struct Registered {
     running: AtomicUsize,
 }
 
-thread_local!(static IS_IN_HOOK: Cell<bool> = const { Cell::new(false) });
+// The hook that this thread is running.
+thread_local!(static ENTERED: Cell<*const Registered> = const { Cell::new(std::ptr::null()) });
 
 impl ShortageHook {
-    /// Returns when the old function is not running any more, unless it is called from a hook.
+    /// Returns when no other thread is running the old function.
     pub fn set(&self, release: Option<Release>) {
         let new = release.map(|release| Arc::new(Registered { release, running: 0.into() }));
         let old = std::mem::replace(&mut *self.current.lock(), new);
-        if let Some(old) = old.filter(|_| !IS_IN_HOOK.get()) {
-            self.has_returned.wait_until(Duration::ZERO, || old.running.load(SeqCst) == 0);
+        if let Some(old) = old {
+            let own = usize::from(ENTERED.get() == Arc::as_ptr(&old));
+            self.has_returned.wait_until(Duration::ZERO, || old.running.load(SeqCst) == own);
         }
     }
 
     /// False if there is none to call. A shortage within a hook calls none.
     fn call(&self, needed: usize) -> bool {
-        let enter = |hook: &Arc<Registered>| _ = hook.running.fetch_add(1, SeqCst);
         let current = self.current.lock();
-        let Some(hook) = current.clone().filter(|_| !IS_IN_HOOK.get()).inspect(enter) else { return false };
+        let Some(hook) = current.clone().filter(|_| ENTERED.get().is_null()) else { return false };
+        hook.running.fetch_add(1, SeqCst);
         drop(current);
-        IS_IN_HOOK.set(true);
+        ENTERED.set(Arc::as_ptr(&hook));
         call_program(|| (hook.release)(needed));
-        IS_IN_HOOK.set(false);
+        ENTERED.set(std::ptr::null());
         hook.running.fetch_sub(1, SeqCst);
         self.has_returned.notify_all();
         true
@@ -106,14 +109,14 @@ impl MemoryNode {
 /// Runs `attempt`, and again after each step that makes room for what a driver has refused it.
 /// `engines` are those that it works on. The caller holds no lock.
 #[inline(always)]
-pub fn with_room<'a, T, E: IntoIterator<Item = &'a Arc<Engine>>>(
+pub fn with_room<T, E: IntoIterator<Item: Borrow<Arc<Engine>>>>(
     engines: impl Fn() -> E,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
     let mut step = 0;
     loop {
         match attempt() {
-            Err(error) => relieve(error, &mut engines().into_iter(), &mut step)?,
+            Err(error) => relieve(error, engines(), &mut step)?,
             result => return result,
         }
     }
@@ -122,10 +125,14 @@ pub fn with_room<'a, T, E: IntoIterator<Item = &'a Arc<Engine>>>(
 /// Takes the next step, or gives the error back if none is left.
 #[cold]
 #[inline(never)]
-fn relieve(error: Error, engines: &mut dyn Iterator<Item = &Arc<Engine>>, step: &mut u32) -> Result {
+fn relieve(error: Error, engines: impl IntoIterator<Item: Borrow<Arc<Engine>>>, step: &mut u32) -> Result {
     let Some(refused) = error.refused_bytes() else { return Err(error) };
     // Evicting to the host frees nothing where that is the device's memory too.
-    let discrete = engines.filter(|engine| !engine.device.traits.shares_host_memory);
+    let engines: Vec<_> = engines.into_iter().collect();
+    let discrete = engines
+        .iter()
+        .map(Borrow::borrow)
+        .filter(|engine: &&Arc<Engine>| !engine.device.traits.shares_host_memory);
     let Some(engine) = discrete.min_by_key(|engine| engine.context.free_bytes()) else { return Err(error) };
     let nodes = MemoryNode::all_on(engine);
     *step += 1;

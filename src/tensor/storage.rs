@@ -5,7 +5,7 @@ use super::state::{Event, JobId, ReplicaId, Request, Step, Turn};
 use super::{MemoryNode, with_room};
 use crate::error::{Result, catch_panic};
 use crate::framework::retry_wait;
-use crate::memory::{Allocation, Ownership};
+use crate::memory::{Allocation, Engine, Ownership};
 use crate::sync::{Notifier, SpinGuard, SpinLock, rank};
 use std::ops::Range;
 use std::sync::Arc;
@@ -217,6 +217,13 @@ impl Storage {
         self.with_state(|state| state.commit(id, has_succeeded));
     }
 
+    /// Those on which it has a replica.
+    fn engines(self: &Arc<Self>) -> impl Iterator<Item = Arc<Engine>> {
+        self.with_state(|state| state.memory_on_each_node())
+            .into_iter()
+            .map(|memory| memory.node.engine().clone())
+    }
+
     /// Gets a replica on `node` ready for the request, and calls `grant` with it under the lock.
     pub fn access<R>(
         self: &Arc<Self>,
@@ -236,7 +243,7 @@ impl Storage {
         let plan = |state: &mut State, turn| {
             Ok(state.plan_access(request, turn)?.map(|replica| grant(state, replica)))
         };
-        with_room(|| [node.engine()], || self.run(&executor, plan))
+        with_room(|| self.engines().chain([node.engine().clone()]), || self.run(&executor, plan))
     }
 
     /// Runs a plan that brings bytes back to their owner. Nothing else would, so it is tried again.
@@ -246,7 +253,8 @@ impl Storage {
     ) -> Result {
         let mut result = Ok(());
         let _ = retry_wait(|| {
-            result = self.run(&Executor::BLOCKING, |state, _| plan(state)).map(drop);
+            result = with_room(|| self.engines(), || self.run(&Executor::BLOCKING, |state, _| plan(state)))
+                .map(drop);
             result.clone()
         });
         result.map_err(|error| error.during("writing a tensor back to its owner's memory"))

@@ -28,7 +28,7 @@ pub use fill::fill;
 pub use region::Region;
 pub use within::copy_box;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::framework::{Framework, Layout, Place};
 use crate::memory::{Access, Allocation, Engine, EngineState, Use, conflicts, ordered, ordered_job};
 use crate::shard::Shard;
@@ -292,7 +292,14 @@ impl<'a> Transfer<'a> {
                 Endpoint { span: unsafe { Span::new(*layout) }, engine, is_pinned: *is_pinned }
             });
             let _span = trace::span("transfer", dst.span.size(), || "background copy".into());
-            report(waited.and_then(|()| Route::choose(dst, src).run(None)))
+            let copy = || Route::choose(dst, src).run(None);
+            // Evicting from this thread could wait for a move that is queued behind this job.
+            let again = |error: Error| {
+                error.refused_bytes().ok_or(error)?;
+                [dst, src].iter().for_each(|side| side.engine.return_finished_idle());
+                copy()
+            };
+            report(waited.and_then(|()| copy().or_else(again)))
         })
     }
 

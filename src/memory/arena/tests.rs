@@ -120,6 +120,16 @@ fn a_slab_is_unused_only_if_nobody_had_it_between_two_looks() {
 fn a_search_finds_the_range_that_the_head_of_its_bin_hides() {
     let mut arena = with_slabs([0..129 * ALIGNMENT, SLAB * 4..SLAB * 4 + 128 * ALIGNMENT]);
     assert!(arena.allocate(129 * ALIGNMENT).is_none());
-    assert_eq!(arena.find(129 * ALIGNMENT, |_| true).map(|found| found.1.start), Some(0));
-    assert!(arena.find(129 * ALIGNMENT, |free| free.start > 0).is_none());
+    assert_eq!(arena.find(129 * ALIGNMENT, Search::Quick, |_| true).map(|found| found.1.start), Some(0));
+    assert!(arena.find(129 * ALIGNMENT, Search::Quick, |free| free.start > 0).is_none());
+}
+
+#[test]
+fn only_a_complete_search_visits_every_range() {
+    let arena = with_slabs((0..1000).map(|index| index * SLAB..(index + 1) * SLAB));
+    for (search, expected) in [(Search::Quick, QUICK_VISITS), (Search::Complete, 1000)] {
+        let visits = std::cell::Cell::new(0);
+        assert!(arena.find(1, search, |_| visits.replace(visits.get() + 1) == usize::MAX).is_none());
+        assert_eq!(visits.get(), expected);
+    }
 }

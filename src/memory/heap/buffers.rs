@@ -14,6 +14,7 @@ use once_cell::sync::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 /// Bytes that count in `Heap::releasing` until this is dropped.
 struct Releasing(Arc<AtomicUsize>, usize);
@@ -24,7 +25,23 @@ impl Drop for Releasing {
     }
 }
 
+/// Counts its thread in `Heap::handlers` until it is dropped.
+pub(super) struct Handling<'a>(&'a Heap);
+
+impl Drop for Handling<'_> {
+    fn drop(&mut self) {
+        self.0.handlers.fetch_sub(1, SeqCst);
+        self.0.has_fewer_handlers.notify_all();
+    }
+}
+
 impl Heap {
+    /// Comes before free memory is taken off its lists, so that no other thread takes the heap for full.
+    pub(super) fn handle_free_memory(&self) -> Handling<'_> {
+        self.handlers.fetch_add(1, SeqCst);
+        Handling(self)
+    }
+
     /// Takes a new buffer for the block, and sheds the idle ones that the demand then leaves no room for.
     pub(super) fn grow(&self, mut wish: Wish) -> Result<Suballocation> {
         let mut store = self.store.lock();
@@ -36,7 +53,7 @@ impl Heap {
         drop(store);
         // In this order, since a driver that is busy with a release would keep this thread waiting.
         let found = self.grow_by(size.max(wish.least), wish)?;
-        let mut store = self.store.lock();
+        let (_handling, mut store) = (self.handle_free_memory(), self.store.lock());
         let excess = self.reserved.load(Relaxed).saturating_sub(store.demand.most_reserved());
         if excess > 0 && store.idle_bytes > 0 && !matches!(self.policy, Policy::Fixed { .. }) {
             // A loop would only ask again for what it has used in its last round.
@@ -85,13 +102,14 @@ impl Heap {
             self.context.finish_releases();
             backoff.pause();
         }
-        let buffer = allocate().map_err(|error| {
+        let share = self.budget.map(|budget| budget.take(size)).transpose();
+        let (_share, buffer) = share.and_then(|share| Ok((share, allocate()?))).map_err(|error| {
             self.reserved.fetch_sub(size, Relaxed);
             // Room on the device is no help to host memory.
             if self.space == Space::Device { error.refusing(size) } else { error.for_good() }
         })?;
         let address = buffer.place.address();
-        let chunk = Chunk { pin: OnceCell::new(), size, buffer: Arc::new(buffer) };
+        let chunk = Chunk { pin: OnceCell::new(), size, buffer: Arc::new(buffer), _share };
         self.store.lock().chunks.insert(address, Arc::new(chunk));
         self.driver_allocations.fetch_add(1, Relaxed);
         Ok(address)
@@ -117,6 +135,7 @@ impl Heap {
 
     /// Frees a block that is a whole buffer, and whose work is over, to the driver.
     pub(super) fn release_block(&self, location: Location, wait_mode: WaitMode) {
+        let _handling = self.handle_free_memory();
         self.store.lock().note_whole_freed(location.address);
         self.release(location.address, wait_mode);
     }
@@ -150,6 +169,10 @@ impl Heap {
     /// Returns idle memory to the driver.
     pub fn return_idle(&self, wait_mode: WaitMode) {
         self.release_idle(wait_mode);
+        if wait_mode == WaitMode::Wait && self.handlers.load(SeqCst) > 0 {
+            self.has_fewer_handlers.wait_until(Duration::ZERO, || self.handlers.load(SeqCst) == 0);
+            self.release_idle(wait_mode);
+        }
         // Only for its own buffers, since a release waits for the whole device.
         if wait_mode == WaitMode::Wait && self.releasing.load(SeqCst) > 0 {
             self.context.finish_releases();
@@ -157,6 +180,7 @@ impl Heap {
     }
 
     fn release_idle(&self, wait_mode: WaitMode) {
+        let _handling = self.handle_free_memory();
         self.reclaim(wait_mode);
         self.gather_idle_slabs();
         let idle = self.store.lock().take_oldest(usize::MAX, |_, _| true);

@@ -96,6 +96,9 @@ impl Heap {
     /// other work in its queues.
     pub fn discard(&self, location: Location, size: usize, mut points: Points) {
         assert!(location.arena == WHOLE, "a range of a slab cannot be discarded");
+        if matches!(self.policy, Policy::Unpooled { .. }) {
+            return self.free(location, size, points);
+        }
         match points.pop() {
             Some(first) => {
                 self.set_aside(first, Deferred { location, size, others: points, is_reusable: false })
@@ -124,7 +127,7 @@ impl Heap {
 
     /// Moves the idle slabs of the shards' arenas to the store, and counts what is used of the others.
     pub(super) fn gather_idle_slabs(&self) {
-        let mut slabs = Vec::new();
+        let (_handling, mut slabs) = (self.handle_free_memory(), Vec::new());
         self.arena_shards().for_each(|index| {
             slabs.extend(self.with_arena(index, Arena::take_idle_slabs).unwrap_or_default())
         });
@@ -163,6 +166,7 @@ impl Heap {
 
     /// Passes on what waited for `over`, and returns how many bytes that has freed.
     fn take_back(&self, over: Point) -> usize {
+        let _handling = self.handle_free_memory();
         let (taken, mut freed) = (self.store.lock().deferrals.take(over), 0);
         for mut deferred in taken {
             match deferred.others.pop() {

@@ -3,6 +3,7 @@
 use super::{Heap, Location, Suballocation, WaitMode};
 use crate::error::Error;
 use crate::framework::ALIGNMENT;
+use crate::memory::budget::Budget;
 use crate::memory::demand::Usage;
 use crate::memory::store::Neighbourhood;
 use std::ops::Range;
@@ -19,7 +20,8 @@ pub struct Shortfall {
 impl Heap {
     /// What the driver has left. Where it does not say, the heap counts only itself.
     pub(super) fn room_on_device(&self) -> usize {
-        let free = if self.is_host { None } else { self.context.free_bytes() };
+        let free =
+            self.budget.map(Budget::room).or_else(|| (!self.is_host).then(|| self.context.free_bytes())?);
         free.unwrap_or_else(|| self.source.memory_bytes.saturating_sub(self.reserved.load(Relaxed)))
     }
 

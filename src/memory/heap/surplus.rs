@@ -28,28 +28,31 @@ impl Heap {
         }
         with_usual_room(|| {
             if is_draining || surplus > self.room_on_device() / AMPLE_ROOM {
-                self.return_surplus(WaitMode::Poll);
+                self.return_surplus();
             } else {
                 self.store.lock().demand.note_harmless(surplus);
             }
         });
     }
 
-    fn return_surplus(&self, wait_mode: WaitMode) {
-        self.reclaim(wait_mode);
+    fn return_surplus(&self) {
+        let handling = self.handle_free_memory();
+        self.reclaim(WaitMode::Poll);
         self.gather_idle_slabs();
         let (mut store, reserved) = (self.store.lock(), self.reserved.load(Relaxed));
         let kept = store.demand.note_return(reserved);
         let surplus = store.take_oldest(reserved.saturating_sub(kept), |_, _| true);
         drop(store);
         if !surplus.is_empty() {
-            self.release_in_background(surplus, wait_mode);
+            self.release_in_background(surplus, WaitMode::Poll);
+            drop(handling);
             self.context.hasten_releases(Haste::WaitIfIdle);
         }
     }
 
     /// One tick of the decay thread. True if there is memory left to watch.
     pub fn decay(&self) -> bool {
+        let _handling = self.handle_free_memory();
         self.reclaim(WaitMode::Background);
         let (now, store) = (decay::now(), self.store.lock());
         // With no free for that long, whatever is free now has been for that long.

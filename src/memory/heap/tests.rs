@@ -111,6 +111,22 @@ fn only_a_trim_that_waits_finishes_releases() {
 }
 
 #[test]
+fn heaps_share_a_containers_memory() {
+    let budget = &*Box::leak(Box::new(Budget::new(64 * MIB)));
+    let [first, second] = [(); 2].map(|()| {
+        let mut heap = Heap::new(Arc::new(Native), Space::Device, Policy::Growing { limit: None });
+        heap.budget = Some(budget);
+        heap
+    });
+    let held = allocate(&first, 40 * MIB);
+    let refusal = second.allocate(40 * MIB, true, WaitMode::Wait).err().unwrap();
+    assert!(refusal.to_string().contains("41943040 of the container's 67108864 bytes"), "{refusal}");
+    first.free(held, 40 * MIB, Points::default());
+    second.free(allocate(&second, 40 * MIB), 40 * MIB, Points::default());
+    assert_eq!(budget.room(), 64 * MIB);
+}
+
+#[test]
 fn a_discarded_buffer_is_not_kept() {
     let (heap, driver) = new_heap(None);
     heap.discard(allocate(&heap, 8 * MIB), 8 * MIB, Points::default());

@@ -172,6 +172,11 @@ impl<M: Memory> State<M> {
         self.replicas.overlapping(node, range).map(|id| (id, self.replicas[id].range.clone())).collect()
     }
 
+    pub fn memory_on_each_node(&self) -> Vec<M> {
+        let any_on = |node| self.replicas.overlapping(node, &(0..usize::MAX)).next();
+        self.replicas.nodes().filter_map(any_on).map(|id| self.replicas[id].memory.clone()).collect()
+    }
+
     #[inline]
     pub fn has_events(&self) -> bool {
         !self.replicas.events.is_empty()
