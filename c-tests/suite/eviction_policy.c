@@ -83,6 +83,36 @@ TEST(loop_of_launches_over_16_layers_with_room_for_14_moves_at_most_3) {
   CHECK_MEM(activations, 0, expected, KIB);
 }
 
+TEST(loop_that_prefetches_far_ahead_moves_few_layers) {
+  foreach (size_t, distance, 1, 4, 8) {
+    shelf layers = new_shelf(t, LAYERS, ROOM_FOR_LAYERS, 64 * KIB);
+    size_t before = 0;
+    for (size_t step = 0; step < 20 * LAYERS; step++) {
+      if (step == 10 * LAYERS) before = moves_so_far(&layers);
+      OK(co_tensor_prefetch(layers.tensors[(step + distance) % LAYERS], layers.t->backend));
+      use_tensor(layers.tensors[step % LAYERS], layers.t, CO_READ);
+    }
+    note("%zu ahead", distance);
+    CHECK_LE(moves_so_far(&layers) - before, 10 * LAYERS / 2);
+    check_shelf(&layers);
+  }
+}
+
+TEST(loop_over_kept_layers_moves_at_most_3) {
+  shelf layers = new_shelf(t, LAYERS, ROOM_FOR_LAYERS, 64 * KIB);
+  for (size_t i = 0; i < LAYERS; i++) OK(co_tensor_advise(layers.tensors[i], CO_ADVICE_KEEP));
+  check_passes(&layers, CO_READ);
+}
+
+TEST(loops_that_fit_by_themselves_move_only_when_they_take_turns) {
+  shelf layers = new_shelf(t, 2 * LAYERS, LAYERS + 4, 64 * KIB);
+  for (size_t pass = 0; pass < 24; pass++) {
+    size_t first = pass / 4 % 2 * LAYERS, moves = pass_over(&layers, first, first + LAYERS, CO_READ);
+    note("pass %zu", pass);
+    if (pass % 4 > 0) CHECK_EQ(moves, 0);
+  }
+}
+
 enum { TENSORS = 128, SMALL_TENSOR = 16 * KIB };
 
 /* Which tensor is used at that step. */
@@ -134,6 +164,38 @@ TEST(skewed_use_moves_little_more_than_lru) { compare_with_lru(t, skewed); }
 TEST(drifting_skewed_use_moves_little_more_than_lru) { compare_with_lru(t, drifting); }
 TEST(jumping_skewed_use_moves_little_more_than_lru) { compare_with_lru(t, hot_set_that_jumps); }
 TEST(use_forwards_and_backwards_moves_little_more_than_lru) { compare_with_lru(t, forwards_and_backwards); }
+
+static void compare_mixed_sizes_with_lru(const target *t, pattern *next) {
+  rng random = {options.seed};
+  size_t sizes[TENSORS], order[TENSORS], resident = 0, held = 0, total = 0, lru_bytes = 0;
+  co_tensor tensors[TENSORS];
+  co_backend host = new_host()->backend;
+  for (size_t i = 0; i < TENSORS; i++) {
+    total += sizes[i] = 256 * random_size(&random, scaled(4096, 256));
+    tensors[i] = new_tensor_holding(host, noise(sizes[i], i), sizes[i]);
+  }
+  const target *small = limited(t, total / 2);
+  for (size_t step = 0; step < scaled(4000, 1000); step++) {
+    size_t used = next(&random, step), place = 0;
+    use_tensor(tensors[used], small, CO_READ);
+    while (place < resident && order[place] != used) place++;
+    if (place == resident) {
+      for (held += sizes[used]; held > total / 2;) held -= sizes[order[--resident]];
+      lru_bytes += sizes[used];
+      place = resident++;
+    }
+    memmove(order + 1, order, place * sizeof *order);
+    order[0] = used;
+  }
+  /* The ideal has no gaps between its tensors, so a real pool holds somewhat fewer. */
+  CHECK_LE(settled_stats(small).bytes_in, lru_bytes + lru_bytes / 7);
+  for (size_t i = 0; i < TENSORS; i++) CHECK_TENSOR(tensors[i], small->backend, noise(sizes[i], i));
+}
+
+TEST(use_of_mixed_sizes_moves_little_more_than_lru) {
+  compare_mixed_sizes_with_lru(t, uniform);
+  compare_mixed_sizes_with_lru(t, skewed);
+}
 
 TEST(loop_that_has_ended_gives_way_to_a_new_working_set) {
   shelf layers = new_shelf(t, 2 * LAYERS, ROOM_FOR_LAYERS, SMALL_TENSOR);

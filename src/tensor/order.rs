@@ -19,7 +19,7 @@ use std::sync::{Arc, Weak};
 /// So many of the oldest replicas that queued work still uses are looked at anew by every eviction.
 const LOOK_AHEAD: usize = 8;
 /// A loop's victim is sought among so many of the latest replicas.
-const LOOK_BACK: usize = 32;
+const LOOK_BACK: usize = 64;
 /// From so many returns in a row, it pays to hold one replica fewer so that loads and kernels overlap.
 const LONG_STREAK: usize = 4;
 
@@ -213,7 +213,7 @@ impl MemoryNode {
             && let Some((listing, victim, is_idle)) = self.next_victim(&mut cursor, KEPT)
         {
             if std::mem::take(&mut is_oldest)
-                && self.victim_of_loop(listing.0).is_some_and(|latest| is_taken(&latest, false))
+                && self.offer_victims_of_loop(listing.0, |latest| is_taken(latest, false))
             {
                 return true;
             }
@@ -235,7 +235,7 @@ impl MemoryNode {
             let mut is_oldest = below == PARKED;
             while let Some((listing, victim, is_idle)) = self.next_victim(&mut cursor, below) {
                 if std::mem::take(&mut is_oldest)
-                    && self.victim_of_loop(listing.0).is_some_and(|latest| is_taken(&latest, true))
+                    && self.offer_victims_of_loop(listing.0, |latest| is_taken(latest, true))
                 {
                     return true;
                 }
@@ -274,15 +274,20 @@ impl MemoryNode {
         }
     }
 
-    /// The replica that a loop will need last, unless the oldest, which is `listed_at`, has left the loop.
-    /// Both are to be kept, or neither.
-    fn victim_of_loop(&self, listed_at: u64) -> Option<Victim> {
+    /// Offers the replicas that a loop will need last, unless the oldest, which is `listed_at`, has left
+    /// the loop. They are to be kept if that one is.
+    fn offer_victims_of_loop(&self, listed_at: u64, mut is_taken: impl FnMut(&Victim) -> bool) -> bool {
         let (now, last_used, are_kept) = (self.order.now(), listed_at % KEPT, listed_at >= KEPT);
-        let unused_for = now.saturating_sub(last_used);
         // An outdated replica is listed at 0, and tells nothing.
-        (last_used > 0).then(|| self.order.pause.store(unused_for / 2, Relaxed))?;
+        if last_used == 0 {
+            return false;
+        }
+        let unused_for = now.saturating_sub(last_used);
+        self.order.pause.store(unused_for / 2, Relaxed);
         let Returns { loop_period, streak, .. } = *self.order.returns.lock();
-        let period = loop_period.filter(|period| !outlasts_period(unused_for, *period))?;
+        let Some(period) = loop_period.filter(|period| !outlasts_period(unused_for, *period)) else {
+            return false;
+        };
         let judge = |(replica, storage): (ReplicaId, Weak<Storage>)| {
             let storage = storage.upgrade()?;
             let (memory, is_kept) =
@@ -290,10 +295,9 @@ impl MemoryNode {
             (is_kept == are_kept)
                 .then(|| (Victim::new(storage, replica, &memory, is_kept), memory.allocation.is_idle()))
         };
-        let mut latest =
-            self.order.latest_below(if are_kept { PARKED } else { KEPT }).into_iter().filter_map(judge);
-        let (victim, is_idle) = latest.next()?;
-        let earlier = (!is_idle && streak >= LONG_STREAK).then(|| latest.next()).flatten();
-        Some(earlier.map_or(victim, |(earlier, _)| earlier))
+        let below = if are_kept { PARKED } else { KEPT };
+        let mut latest = self.order.latest_below(below).into_iter().filter_map(judge).peekable();
+        let in_kernel = latest.next_if(|(_, is_idle)| !is_idle && streak >= LONG_STREAK);
+        latest.chain(in_kernel).any(|(victim, _)| is_taken(&victim))
     }
 }
