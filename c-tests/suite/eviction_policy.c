@@ -91,6 +91,7 @@ TEST(loop_that_prefetches_far_ahead_moves_few_layers) {
       if (step == 10 * LAYERS) before = moves_so_far(&layers);
       OK(co_tensor_prefetch(layers.tensors[(step + distance) % LAYERS], layers.t->backend));
       use_tensor(layers.tensors[step % LAYERS], layers.t, CO_READ);
+      OK(co_backend_synchronize(layers.t->backend));
     }
     note("%zu ahead", distance);
     CHECK_LE(moves_so_far(&layers) - before, 10 * LAYERS / 2);

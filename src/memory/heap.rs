@@ -287,8 +287,7 @@ impl Heap {
         if let Some(found) = take_any() {
             return Ok(found);
         }
-        self.reclaim(wait_mode);
-        self.gather_idle_slabs();
+        self.gather_free_memory(wait_mode);
         if let Some(found) = take_any() {
             return Ok(found);
         }

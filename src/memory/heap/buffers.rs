@@ -181,8 +181,7 @@ impl Heap {
 
     fn release_idle(&self, wait_mode: WaitMode) {
         let _handling = self.handle_free_memory();
-        self.reclaim(wait_mode);
-        self.gather_idle_slabs();
+        self.gather_free_memory(wait_mode);
         let idle = self.store.lock().take_oldest(usize::MAX, |_, _| true);
         for (address, pending) in idle {
             if wait_mode.is_over(pending) {

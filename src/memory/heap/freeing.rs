@@ -200,20 +200,29 @@ impl Heap {
     /// Makes all freed memory whose work is over ready for any request.
     pub(super) fn reclaim(&self, wait_mode: WaitMode) {
         self.reap(wait_mode);
-        let points = self.stray_points();
-        if points.is_empty() {
+        self.merge_strays(wait_mode);
+    }
+
+    /// Like `reclaim`, and leaves all that is free in the store, in as few ranges as can be.
+    pub(super) fn gather_free_memory(&self, wait_mode: WaitMode) {
+        self.reclaim(wait_mode);
+        self.gather_idle_slabs();
+        // A slab's last work may keep it apart from its new neighbours.
+        self.merge_strays(wait_mode);
+    }
+
+    fn merge_strays(&self, wait_mode: WaitMode) {
+        if self.is_host {
             return;
         }
-        let over: Vec<_> = points.iter().copied().filter(|point| wait_mode.is_over(*point)).collect();
+        let mut over = self.stray_points();
+        over.retain(|point| wait_mode.is_over(*point));
         self.arena_shards().for_each(|index| _ = self.with_arena(index, |arena| arena.merge_strays(&over)));
         self.store.lock().merge_strays(&over);
     }
 
     /// The points that keep free neighbours apart, in any arena.
     pub(super) fn stray_points(&self) -> Vec<Point> {
-        if self.is_host {
-            return Vec::new();
-        }
         let mut points = self.store.lock().stray_points().to_vec();
         for index in self.arena_shards() {
             points.extend(self.with_arena(index, |arena| arena.stray_points()).unwrap_or_default().iter());

@@ -37,8 +37,7 @@ impl Heap {
 
     fn return_surplus(&self) {
         let handling = self.handle_free_memory();
-        self.reclaim(WaitMode::Poll);
-        self.gather_idle_slabs();
+        self.gather_free_memory(WaitMode::Poll);
         let (mut store, reserved) = (self.store.lock(), self.reserved.load(Relaxed));
         let kept = store.demand.note_return(reserved);
         let surplus = store.take_oldest(reserved.saturating_sub(kept), |_, _| true);
