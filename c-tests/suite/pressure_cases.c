@@ -65,7 +65,7 @@ static void allocate_after_a_pause(size_t index, void *argument) {
     new_raw_block(self->t, 100 * MIB);
 }
 
-TEST_ON(ON_CUDA, allocation_waits_for_a_buffer_that_another_thread_frees_to_the_driver) {
+TEST_ON(ON_CUDA, full_device_waits_for_a_buffer_that_another_thread_frees) {
   leave_only(t, 256 * MIB);
   teach_pool(new_batch(t, 0, 240 * MIB, 80 * MIB, 80 * MIB));
   rivals self = {t, begin_foreign_stall(t, new_foreign_stream(t)), false};
