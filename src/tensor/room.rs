@@ -4,14 +4,15 @@
 //! names the place first, and nothing is evicted without one. The place's residents then move into
 //! free ranges, which the replicas that are next in the order of eviction leave for them.
 
+mod plan;
+
 use super::MemoryNode;
 use super::order::Victim;
 use crate::error::{Error, Result};
 use crate::framework::ALIGNMENT;
 use crate::memory::Shortfall;
-use rangemap::RangeSet;
+use plan::{Plan, Search};
 use std::collections::BTreeSet;
-use std::ops::Range;
 use std::sync::Arc;
 
 /// So many rounds may evict nothing while other threads change the pool.
@@ -26,20 +27,6 @@ pub enum Need {
     Buffers { size: usize },
 }
 
-/// What to clear on one node.
-#[derive(Default)]
-struct Plan {
-    ranges: RangeSet<usize>,
-    residents: Vec<Victim>,
-    /// The bytes of whole buffers among the ranges.
-    buffer_bytes: usize,
-    /// The buffer in which it makes room for the block, if it does not just empty buffers.
-    window_in: Option<usize>,
-}
-
-/// A range of a buffer that can be cleared, and who is in it.
-type Part = (Range<usize>, Option<Victim>);
-
 /// One request's efforts.
 #[derive(Default)]
 pub struct RoomMaker {
@@ -48,108 +35,6 @@ pub struct RoomMaker {
     failure: Option<Error>,
     has_evicted: bool,
     fruitless_rounds: usize,
-}
-
-/// One look at a node's buffers.
-struct Search<'a> {
-    node: &'a MemoryNode,
-    /// The bytes that must lie in a row, if that is of any use.
-    window: Option<usize>,
-    spares_kept: bool,
-    stuck: &'a BTreeSet<usize>,
-    /// The residents of what has been looked at.
-    seen: BTreeSet<usize>,
-    /// The replicas that alone keep slabs of plain memory from going back, and the bytes of those slabs.
-    lodgers: Vec<Victim>,
-    lodged_bytes: usize,
-}
-
-impl Search<'_> {
-    /// The cheapest window around the replica at `address`, or else its buffer if that can be emptied.
-    fn plan_around(&mut self, address: usize) -> Option<Plan> {
-        let movable = |address| {
-            let found = self.node.victim_at(address);
-            found.filter(|(victim, _)| !(self.stuck.contains(&address) || victim.is_kept && self.spares_kept))
-        };
-        let (_, memory) = self.seen.insert(address).then(|| movable(address))??;
-        let reach = self.window.unwrap_or(usize::MAX);
-        let around = self.node.pool.on_device.neighbourhood(memory.allocation.location()?, reach);
-        let middle = around.extents.iter().position(|extent| extent.range.start == address)?;
-        let part = |index: usize| {
-            let (range, is_free) = (around.extents[index].range.clone(), around.extents[index].is_free);
-            let resident = if is_free { None } else { Some(movable(range.start)?.0) };
-            Some((range, resident))
-        };
-        let mut run: Vec<Part> = (0..middle).rev().map_while(part).collect();
-        run.reverse();
-        run.extend((middle..around.extents.len()).map_while(part));
-
-        let plan_of = |parts: &[Part]| Plan {
-            ranges: parts.iter().map(|part| part.0.clone()).collect(),
-            residents: parts.iter().filter_map(|part| part.1.clone()).collect(),
-            ..Plan::default()
-        };
-        if let Some(window) = self.window.and_then(|size| cheapest_window(&run, size, address)) {
-            return Some(Plan { window_in: Some(around.buffer.start), ..plan_of(window) });
-        }
-        let whole = plan_of(&run);
-        self.seen.extend(whole.residents.iter().map(|resident| resident.address));
-        let is_all = whole.ranges.gaps(&around.buffer).next().is_none();
-        if is_all && !around.is_drivers {
-            self.lodgers.extend(whole.residents.iter().cloned());
-            self.lodged_bytes += around.buffer.len();
-        }
-        (is_all && around.is_drivers).then(|| Plan { buffer_bytes: around.buffer.len(), ..whole })
-    }
-
-    /// A window in a buffer that has fixed blocks already.
-    fn plan_in_mixed_buffer(&mut self) -> Option<Plan> {
-        for mut rest in self.node.pool.on_device.mixed_buffers() {
-            while let Some(address) = self.node.order.first_address_in(rest.clone()) {
-                match self.plan_around(address) {
-                    Some(plan) if plan.window_in.is_some() => return Some(plan),
-                    _ => rest.start = address + 1,
-                }
-            }
-        }
-        None
-    }
-
-    /// Follows the order of eviction to a window, or until whole buffers hold `bytes`. It may find less.
-    fn plan(&mut self, bytes: usize) -> Plan {
-        let mut plan = Plan::default();
-        self.node.offer_victims(|victim, _| {
-            match self.plan_around(victim.address) {
-                Some(found) if found.window_in.is_some() => plan = found,
-                Some(found) => {
-                    plan.ranges.extend(found.ranges);
-                    plan.residents.extend(found.residents);
-                    plan.buffer_bytes += found.buffer_bytes;
-                }
-                None => {}
-            }
-            plan.window_in.is_some() || plan.buffer_bytes >= bytes
-        });
-        plan
-    }
-}
-
-/// The neighbours that cover `size` bytes, and the part at `anchor`, with the fewest bytes of residents.
-fn cheapest_window(run: &[Part], size: usize, anchor: usize) -> Option<&[Part]> {
-    let cost = |part: &Part| part.1.as_ref().map_or(0, |resident| resident.size);
-    let (mut first, mut sum, mut best) = (0, 0, None::<(usize, &[Part])>);
-    for (last, part) in run.iter().enumerate() {
-        sum += cost(part);
-        while first < last && run[first].0.start < anchor && part.0.end - run[first + 1].0.start >= size {
-            sum -= cost(&run[first]);
-            first += 1;
-        }
-        let is_window = part.0.end > anchor && part.0.end - run[first].0.start >= size;
-        if is_window && best.is_none_or(|(least, _)| sum < least) {
-            best = Some((sum, &run[first..=last]));
-        }
-    }
-    best.map(|(_, window)| window)
 }
 
 impl RoomMaker {
@@ -174,7 +59,7 @@ impl RoomMaker {
         self.failure.take().map_or(Ok(false), Err)
     }
 
-    /// Empties buffers of `size` bytes on the node's device, as far as one round can. False if there are none.
+    /// Empties buffers of `size` bytes on the node's device. False if there are none to empty.
     pub fn empty_buffers(mut self, node: &Arc<MemoryNode>, size: usize) -> bool {
         let in_use = || {
             MemoryNode::all_on(node.engine())
@@ -208,15 +93,7 @@ impl RoomMaker {
             Need::Buffers { size } => (size, None, Shortfall { under_limit: 0, on_device: size }),
         };
         let (stuck, missing) = (self.stuck.clone(), under_limit.max(on_device));
-        let search = |node, window| Search {
-            node,
-            window,
-            spares_kept,
-            stuck: &stuck,
-            seen: BTreeSet::new(),
-            lodgers: Vec::new(),
-            lodged_bytes: 0,
-        };
+        let search = |node, window| Search::new(node, window, spares_kept, &stuck);
 
         let is_fixed = matches!(need, Need::Block { is_movable: false, .. });
         let in_mixed = is_fixed.then(|| search(node, window).plan_in_mixed_buffer()).flatten();
