@@ -17,6 +17,9 @@ use std::time::Duration;
 
 /// The room that is made first where a driver does not say what it lacks. It doubles with each refusal.
 const FIRST_GUESS: usize = 2 << 20;
+/// By then the guess is beyond any device. Without an end, an attempt that brings a tensor to the device
+/// could go on evicting just that one.
+const MOST_STEPS: u32 = 24;
 
 /// Gets the bytes that are needed.
 pub type Release = Box<dyn Fn(usize) + Send + Sync>;
@@ -126,7 +129,9 @@ pub fn with_room<T, E: IntoIterator<Item: Borrow<Arc<Engine>>>>(
 #[cold]
 #[inline(never)]
 fn relieve(error: Error, engines: impl IntoIterator<Item: Borrow<Arc<Engine>>>, step: &mut u32) -> Result {
-    let Some(refused) = error.refused_bytes() else { return Err(error) };
+    let Some(refused) = error.refused_bytes().filter(|_| *step < MOST_STEPS) else {
+        return Err(error.for_good());
+    };
     // Evicting to the host frees nothing where that is the device's memory too.
     let engines: Vec<_> = engines.into_iter().collect();
     let discrete = engines
@@ -141,7 +146,7 @@ fn relieve(error: Error, engines: impl IntoIterator<Item: Borrow<Arc<Engine>>>, 
     }
     if *step > 2 {
         let missing = engine.context.free_bytes().map_or(refused, |free| refused.saturating_sub(free));
-        let guess = FIRST_GUESS << (*step - 3).min(32);
+        let guess = FIRST_GUESS << (*step - 3);
         let Some(node) = nodes.first() else { return Err(error.for_good()) };
         let evict = |size| with_usual_room(|| RoomMaker::default().empty_buffers(node, size));
         // A guess may be more than is left, and what is left may be enough.
