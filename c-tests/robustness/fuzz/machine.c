@@ -171,6 +171,7 @@ static void run_and_audit(void *argument) {
   fake = fake_cuda_find();
   if (!fake) FAIL("put the fake CUDA driver's folder in LD_LIBRARY_PATH");
   fake->faults.clear();
+  uint64_t earlier_violations = fake->faults.violations();
   run_scoped(run_operations, argument);
   machine *m = argument;
   for (const lent_memory *each = m->lent; each < m->lent + m->lent_count; each++) {
@@ -181,7 +182,8 @@ static void run_and_audit(void *argument) {
   if (fake->faults.live_objects()) fake->faults.print_live_objects();
   CHECK_EQ(fake->faults.live_objects(), 0);
   /* If every wait fails, memory must go back to the driver without one. */
-  if (!(m->fault_lasts && fake->faults.failed_call())) CHECK_EQ(fake->faults.violations(), 0);
+  if (!(m->fault_lasts && fake->faults.failed_call()))
+    CHECK_EQ(fake->faults.violations(), earlier_violations);
 }
 
 size_t run_input(const uint8_t *input, size_t size) {
