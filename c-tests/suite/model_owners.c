@@ -269,6 +269,8 @@ static void run_epochs(void *argument) {
 }
 
 static model *new_model(uint64_t memory_limit) {
+  for (size_t i = 0; i < chosen_target_count(); i++)
+    if (is_oclgrind(&chosen_targets()[i])) SKIP("Oclgrind is not thread-safe, and the owner calls it too");
   model *m = new_bytes(sizeof *m, 0);
   m->w = new_world(memory_limit);
   m->other_thread.block_size = largest_size();

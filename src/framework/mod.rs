@@ -118,6 +118,11 @@ pub trait Context: Any + Send + Sync {
         true
     }
 
+    /// False if a call that nobody has asked for could collide with the program's own calls of the driver.
+    fn is_thread_safe(&self) -> bool {
+        true
+    }
+
     fn allocate(&self, space: Space, size: usize) -> Result<Buffer>;
 
     /// The device memory that nobody has, if the driver tells.

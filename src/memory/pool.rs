@@ -62,7 +62,8 @@ impl Pool {
 
     /// One tick of the decay thread. True if there is memory left to watch.
     pub(super) fn decay(&self) -> bool {
-        self.pinned.decay() | self.on_device.decay() | self.engine.scratch.decay()
+        self.engine.context.is_thread_safe()
+            && (self.pinned.decay() | self.on_device.decay() | self.engine.scratch.decay())
     }
 
     pub fn trim(&self) {

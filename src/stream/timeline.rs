@@ -270,7 +270,7 @@ impl Timeline {
 
     pub(super) fn is_seen_to_have_reached(&self, tick: u64) -> bool {
         let has_fence = self.marks.lock().fences.back().is_some_and(|mark| mark.0 >= tick);
-        if has_fence || !self.queue.is_exposed() {
+        if self.context.is_thread_safe() && (has_fence || !self.queue.is_exposed()) {
             self.has_reached(tick).unwrap_or(false)
         } else {
             self.done() >= tick

@@ -125,12 +125,16 @@ pub fn take_turns() {
     NEEDS_TURNS.store(true, Relaxed);
 }
 
+pub fn needs_turns() -> bool {
+    NEEDS_TURNS.load(Relaxed)
+}
+
 /// Every call on a context, or on what it holds, is made through here.
 #[inline]
 pub fn in_turn<R>(call: impl FnOnce() -> R) -> R {
     static TURN: parking_lot::ReentrantMutex<()> = parking_lot::ReentrantMutex::new(());
     call_driver(|| {
-        let _turn = NEEDS_TURNS.load(Relaxed).then(|| TURN.lock());
+        let _turn = needs_turns().then(|| TURN.lock());
         call()
     })
 }

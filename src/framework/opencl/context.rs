@@ -167,6 +167,10 @@ impl Context for ClContext {
         self.0.context.raw() as usize
     }
 
+    fn is_thread_safe(&self) -> bool {
+        !api::needs_turns()
+    }
+
     fn allocate(&self, space: Space, size: usize) -> Result<Buffer> {
         match space {
             Space::Device => self.allocate_on_device(size),
