@@ -27,6 +27,7 @@ TEST(tiny_block_in_a_full_pool_does_not_hold_a_large_buffer) {
 typedef struct rivals {
   const target *t;
   stall *held;
+  size_t size;
   bool trims;
 } rivals;
 
@@ -38,7 +39,7 @@ static void need_the_freed_memory(size_t index, void *argument) {
   else if (index == 0 && self->trims)
     OK(co_backend_trim(self->t->backend));
   else
-    new_raw_block(self->t, 30 * MIB);
+    new_raw_block(self->t, self->size);
 }
 
 static void compete_for_busy_buffers(const target *t, bool trims) {
@@ -47,7 +48,7 @@ static void compete_for_busy_buffers(const target *t, bool trims) {
   teach_pool(blocks);
   allocate_batch(blocks);
   co_stream stream = new_stream(small->backend);
-  rivals self = {small, begin_stall(small, stream), trims};
+  rivals self = {small, begin_stall(small, stream), 30 * MIB, trims};
   for (size_t i = 0; i < blocks->count; i++) OK(co_fill(blocks->blocks[i], 0, KIB, "f", 1, stream));
   free_batch(blocks);
   run_threads(3, need_the_freed_memory, &self);
@@ -56,20 +57,11 @@ static void compete_for_busy_buffers(const target *t, bool trims) {
 TEST(allocation_waits_for_buffers_that_a_trim_is_returning) { compete_for_busy_buffers(t, true); }
 TEST(allocation_waits_for_buffers_that_another_is_returning) { compete_for_busy_buffers(t, false); }
 
-static void allocate_after_a_pause(size_t index, void *argument) {
-  const rivals *self = argument;
-  pause_for(0.1 * index);
-  if (index == 2)
-    end_stall(self->held);
-  else
-    new_raw_block(self->t, 100 * MIB);
-}
-
 TEST_ON(ON_CUDA, full_device_waits_for_a_buffer_that_another_thread_frees) {
   leave_only(t, 256 * MIB);
   teach_pool(new_batch(t, 0, 240 * MIB, 80 * MIB, 80 * MIB));
-  rivals self = {t, begin_foreign_stall(t, new_foreign_stream(t)), false};
-  run_threads(3, allocate_after_a_pause, &self);
+  rivals self = {t, begin_foreign_stall(t, new_foreign_stream(t)), 100 * MIB, false};
+  run_threads(3, need_the_freed_memory, &self);
 }
 
 enum { THREADS = 4, LARGEST = MIB, TENSORS_EACH = 24 };
@@ -155,40 +147,4 @@ TEST(hopeless_request_leaves_tensors_in_a_slab_of_plain_memory) {
   OK(co_free(first));
   FAILS(CO_ERR_OUT_OF_MEMORY, co_alloc(small->backend, 32 * MIB, &(co_mem){0}));
   CHECK_EQ(settled_stats(small).evicted_bytes, 0);
-}
-
-typedef struct two_callbacks {
-  co_backend slow, remover;
-  atomic_bool has_begun, has_ended, ended_before_removal;
-} two_callbacks;
-
-static void take_a_while(size_t needed, void *user) {
-  (void)needed;
-  two_callbacks *self = user;
-  self->has_begun = true;
-  pause_for(0.1);
-  self->has_ended = true;
-}
-
-static void remove_the_other(size_t needed, void *user) {
-  (void)needed;
-  two_callbacks *self = user;
-  while (!self->has_begun) pause_for(0.001);
-  co_backend_on_shortage(self->slow, NULL, NULL);
-  self->ended_before_removal = self->has_ended;
-}
-
-static void run_short(size_t index, void *argument) {
-  const two_callbacks *self = argument;
-  FAILS(CO_ERR_OUT_OF_MEMORY, co_alloc(index == 0 ? self->slow : self->remover, MIB, &(co_mem){0}));
-}
-
-TEST(removal_from_another_callback_waits_for_other_threads) {
-  two_callbacks self = {.slow = limited(t, MIB)->backend, .remover = limited(t, MIB)->backend};
-  new_mem(self.slow, MIB);
-  new_mem(self.remover, MIB);
-  OK(co_backend_on_shortage(self.slow, take_a_while, &self));
-  OK(co_backend_on_shortage(self.remover, remove_the_other, &self));
-  run_threads(2, run_short, &self);
-  CHECK(self.ended_before_removal);
 }

@@ -181,7 +181,7 @@ static void take_a_while(size_t needed, void *user) {
   (void)needed;
   slow_callback *self = user;
   self->has_begun = true;
-  pause_for(0.05);
+  pause_for(0.1);
   self->has_ended = true;
 }
 
@@ -201,4 +201,33 @@ TEST(shortage_callback_is_over_when_its_removal_returns) {
   new_mem(self.backend, BLOCK);
   OK(co_backend_on_shortage(self.backend, take_a_while, &self));
   run_threads(2, run_short_or_remove, &self);
+}
+
+typedef struct two_callbacks {
+  slow_callback slow;
+  co_backend remover;
+  atomic_bool ended_before_removal;
+} two_callbacks;
+
+static void remove_the_other(size_t needed, void *user) {
+  (void)needed;
+  two_callbacks *self = user;
+  while (!self->slow.has_begun) pause_for(0.001);
+  co_backend_on_shortage(self->slow.backend, NULL, NULL);
+  self->ended_before_removal = self->slow.has_ended;
+}
+
+static void run_short(size_t index, void *argument) {
+  const two_callbacks *self = argument;
+  FAILS(CO_ERR_OUT_OF_MEMORY, co_alloc(index == 0 ? self->slow.backend : self->remover, MIB, &(co_mem){0}));
+}
+
+TEST(removal_from_another_callback_waits_for_other_threads) {
+  two_callbacks self = {.slow.backend = limited(t, MIB)->backend, .remover = limited(t, MIB)->backend};
+  new_mem(self.slow.backend, MIB);
+  new_mem(self.remover, MIB);
+  OK(co_backend_on_shortage(self.slow.backend, take_a_while, &self.slow));
+  OK(co_backend_on_shortage(self.remover, remove_the_other, &self));
+  run_threads(2, run_short, &self);
+  CHECK(self.ended_before_removal);
 }
